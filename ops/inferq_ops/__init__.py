@@ -1,0 +1,1 @@
+"""The `inferq` command and the local stack."""

@@ -1,0 +1,1 @@
+"""Fixtures that give tests a real local stack."""

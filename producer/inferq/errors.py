@@ -1,0 +1,43 @@
+"""The errors that inferq raises, each with a stable code."""
+
+from typing import Literal
+
+Code = Literal[
+    "unknown_job",
+    "unknown_model",
+    "unknown_key",
+    "bad_input",
+    "bad_image",
+    "bad_model",
+    "too_large",
+    "fetch_denied",
+    "fetch_failed",
+    "timeout",
+    "model_failed",
+    "worker_crashed",
+    "cancelled",
+    "conflict",
+    "forbidden",
+    "queue_full",
+    "unavailable",
+]
+
+
+class InferqError(Exception):
+    """Base of every inferq error. Programs read `code`; people read `message`."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message)
+        self.code: Code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class JobFailed(InferqError):
+    """The job ended `failed` or `cancelled`."""
+
+
+class WaitTimeout(InferqError, TimeoutError):
+    """The caller stopped waiting. The work itself goes on."""

@@ -1,0 +1,104 @@
+"""Reads, lists, cancels and forgets jobs."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from inferq import records
+from inferq.coalescer import Coalescer
+from inferq.errors import InferqError
+from inferq.jobstore import keys
+from inferq.jobstore.link import Link
+from inferq.records import JobStatus, Record, State
+from inferq.text import printable
+
+_PAGE = 1000
+
+
+@dataclass(frozen=True)
+class QueueCounts:
+    """`messages` counts what waits in each pool's queue; one message may hold several jobs."""
+
+    open_jobs: int
+    oldest_seconds: float
+    ended: dict[State, int]
+    messages: dict[str, int]
+    redis_bytes: int
+    redis_limit: int
+
+
+def unknown_job(job_id: str) -> InferqError:
+    return InferqError("unknown_job", f"There is no job {printable(job_id, 80)}. Its record may have expired.")
+
+
+class JobStore:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._seconds = link.settings.record_seconds
+        self.read = Coalescer(self.read_many)
+        self.forget = Coalescer(self._forget)
+
+    async def read_many(self, ids: Sequence[str]) -> list[bytes | None]:
+        found: list[bytes | None] = []
+        for start in range(0, len(ids), _PAGE):
+            names = [(keys.RECORD + each).encode(errors="replace") for each in ids[start : start + _PAGE]]
+            found += await self._link.do("MGET", *names)
+        return found
+
+    async def cancel(self, ids: Sequence[str]) -> list[bool]:
+        """Answers False for each job that had already ended."""
+        state, head = records.final_head(InferqError("cancelled", "The job was cancelled."), finished_at=time.time())
+        jobs = [{"id": each, "state": state, "head": head} for each in ids]
+        return list(map(bool, await self._link.run("cancel", durable=True, jobs=jobs, seconds=self._seconds)))
+
+    async def _forget(self, ids: list[str]) -> list[bool]:
+        return list(map(bool, await self._link.run("forget", ids=ids)))
+
+    async def request_of(self, job_id: str) -> bytes | None:
+        request: bytes | None = await self._link.do("GET", keys.REQUEST + job_id)
+        return request
+
+    async def stamp(self) -> int:
+        """Microseconds by Redis's clock, which orders writes to one key among all clients."""
+        seconds, microseconds = await self._link.do("TIME")
+        return int(seconds) * 1_000_000 + int(microseconds)
+
+    async def note_staging(self, ids: Sequence[str], seconds: float | None) -> None:
+        """Has these staging folders removed once their owner is gone, or after `seconds` if it never appears.
+
+        With no `seconds`, strikes them off.
+        """
+        await self._link.run("stage", ids=ids, seconds=seconds)
+
+    async def stale_staging(self) -> list[str]:
+        return [each.decode() for each in await self._link.run("stale")]
+
+    async def latest(self, state: State | None, limit: int) -> list[JobStatus]:
+        """The newest jobs in a state, or in any."""
+        ids: list[bytes] = []
+        if state == "running":
+            for lease in await self._link.do("ZRANGE", keys.LEASES, 0, -1):
+                ids += (await self._link.do("HGET", keys.LEASE.encode() + lease, "jobs") or b"").split()
+        if state in (None, "queued"):
+            ids += await self._link.do("ZREVRANGE", keys.OPEN, 0, limit - 1)
+        for final in records.FINAL_STATES:
+            if state in (None, final):
+                ids += await self._link.do("ZREVRANGE", keys.ENDED + final, 0, limit - 1)
+        found = [Record(raw).status() for raw in await self.read_many([each.decode() for each in set(ids)]) if raw]
+        found.sort(key=lambda status: status.submitted_at or 0, reverse=True)
+        return [status for status in found if state in (None, status.state)][:limit]
+
+    async def counts(self, pools: Sequence[str] = ()) -> QueueCounts:
+        do = self._link.do
+        now = await self.stamp() / 1e6
+        oldest = await do("ZRANGE", keys.OPEN, 0, 0)
+        submitted = await do("ZSCORE", keys.OPEN, oldest[0]) if oldest else None
+        memory = await do("INFO", "memory")
+        return QueueCounts(
+            open_jobs=await do("ZCARD", keys.OPEN),
+            oldest_seconds=max(now - float(submitted or now), 0),
+            ended={state: await do("ZCOUNT", keys.ENDED + state, now, "+inf") for state in records.FINAL_STATES},
+            messages={pool: await do("LLEN", keys.QUEUE + pool) for pool in pools},
+            redis_bytes=memory["used_memory"],
+            redis_limit=memory.get("maxmemory", 0),
+        )

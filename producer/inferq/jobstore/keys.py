@@ -1,0 +1,32 @@
+"""Every Redis key and channel. A name that ends in a separator is a prefix.
+
+The Lua scripts see each of these under the same name.
+"""
+
+RECORD = "celery-task-meta-"  # + job id: its record, and the channel on which Celery's clients wait
+REQUEST = "inferq:request:"  # + job id: the request of a job that did not succeed, kept as long as its record
+OPEN = "inferq:open"  # sorted set: queued and running jobs, by time of submit
+ENDED = "inferq:ended:"  # + final state: sorted set of jobs, by the time when their record expires
+NEEDS = "inferq:needs"  # hash: NAME:VERSION -> open jobs that need it
+NEWS = "inferq:news:"  # + the first 8 characters of job ids: channel that names those which ended
+STAGED = "inferq:staged"  # sorted set: jobs and runs with a staging folder in S3, by when to look at it again
+
+QUEUE = "inferq."  # + pool: list of Celery messages with jobs
+SHARDS = "inferq.run."  # + attempt: list of Celery messages with the shards of one run
+TURNS = "inferq:turns:"  # + pool: list of attempts with waiting shards, rotated so that runs share workers
+BELL = "inferq:bell:"  # + jobs:POOL, shards:POOL or worker:NAME: short-lived list that wakes a blocked worker
+LEASE = "inferq:lease:"  # + lease: hash with a message that a worker holds, and where it came from
+LEASES = "inferq:leases"  # sorted set: leases, by deadline
+PRIVATE = "inferq:private"  # sorted set: pools that belong to one command, by when they count as abandoned
+
+WORKERS = "inferq:workers"  # sorted set: worker names, by when they count as gone
+WORKER = "inferq:worker:"  # + name: that worker's last report
+
+RUNS = "inferq:runs"  # sorted set: runs, by time of start
+RUN = "inferq:run:"  # + run id: hash with its state and counts
+ACTIVE = "inferq:active"  # sorted set: unfinished runs, by when they count as abandoned by their client
+PARTS = "inferq:parts:"  # + attempt: set of parts that are queued or being worked on
+FINISHED = "inferq:finished:"  # + run id: list of the parts that this attempt finished
+
+CATALOG = "inferq:catalog"  # hash, a cache of S3: NAME or NAME:VERSION -> its spec, ALIAS -> "@" + its target
+CATALOG_LOCK = "inferq:catalog-lock"  # who is changing the models in S3

@@ -1,0 +1,98 @@
+"""The workers' side of the queue: messages held under a lease, and the reports that say who is alive."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from inferq.coalescer import Coalescer
+from inferq.jobstore import keys
+from inferq.jobstore.link import Link
+from inferq.records import State
+from inferq.settings import DEFAULT_POOL
+from inferq.specs import Frozen
+
+Fate = Literal["crash", "hang"]
+
+
+class ModelCounts(Frozen):
+    """What one worker has done with one model since it started."""
+
+    succeeded: int = 0
+    failed: int = 0
+    batches: int = 0
+    rows: int = 0
+    seconds: float = 0
+
+
+class WorkerReport(Frozen):
+    name: str
+    pid: int
+    device: str
+    provider: str
+    cores: int
+    pools: tuple[str, ...]
+    health: Literal["ok", "stopping", "hung"] = "ok"
+    models: tuple[str, ...] = ()
+    holding: int = 0
+    per_second: float = 0
+    busy: float = 0
+    memory_bytes: int = 0
+    output_allow: tuple[str, ...] = ()
+    counts: dict[str, ModelCounts] = {}
+    metrics: str = ""
+
+
+class Ending(NamedTuple):
+    lease: str
+    id: str
+    state: State
+    head: str
+    request: bytes | None
+
+
+class Leases:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._settings = link.settings
+        self.settle = Coalescer(self._settle)
+        """Ends a job (answering whether it counted), or, given its name, a lease."""
+
+    async def _settle(self, items: list[Ending | str]) -> list[bool]:
+        jobs = [item._asdict() for item in items if isinstance(item, Ending)]
+        leases = [item for item in items if isinstance(item, str)]
+        closed = iter(await self._link.run("settle", jobs=jobs, leases=leases, seconds=self._settings.record_seconds))
+        return [isinstance(item, str) or bool(next(closed)) for item in items]
+
+    async def holds(self, lease: str, work: str, alone: str | None = None) -> bool:
+        return bool(await self._link.run("holds", lease=lease, work=work, alone=alone))
+
+    async def beat(self, report: WorkerReport, leases: Sequence[str], private: str | None) -> tuple[bool, list[str]]:
+        """Answers whether Redis is short of memory, and which of the leases are lost."""
+        short, lost = await self._link.run(
+            "beat",
+            worker=report.name,
+            report=report.model_dump_json(),
+            leases=leases,
+            private=private,
+            default_pool=DEFAULT_POOL,
+            seconds=self._settings.lease_seconds,
+            record_seconds=self._settings.record_seconds,
+            share=self._settings.max_redis_share,
+        )
+        return bool(short), [lease.decode() for lease in lost]
+
+    async def vouch(self, worker: str, report: WorkerReport | None) -> None:
+        """Renews all that a worker holds, when it is too busy to do so itself."""
+        encoded = report and report.model_dump_json()
+        await self._link.run("vouch", worker=worker, report=encoded, seconds=self._settings.lease_seconds)
+
+    async def dismiss(self, worker: str, fate: Fate | None) -> None:
+        """Puts back all that a worker holds."""
+        await self._link.run("vouch", worker=worker, fate=fate)
+
+    async def wake(self, worker: str) -> None:
+        await self._link.run("ring", bell=f"worker:{worker}")
+
+    async def workers(self) -> list[WorkerReport]:
+        names = sorted(await self._link.do("ZRANGE", keys.WORKERS, 0, -1))
+        found = await self._link.do("MGET", *(keys.WORKER.encode() + name for name in names)) if names else []
+        return [WorkerReport.model_validate_json(report) for report in found if report]

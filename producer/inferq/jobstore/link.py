@@ -1,0 +1,143 @@
+"""The connection to Redis: plain, TLS or through Sentinel, with retries and the Lua scripts."""
+
+import asyncio
+import functools
+import hashlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+import msgpack
+import redis.asyncio
+from redis import exceptions
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from inferq.errors import InferqError
+from inferq.jobstore import keys
+from inferq.settings import Settings
+from inferq.text import redact
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+SOCKET_SECONDS = 4
+_PASSING = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError)
+_PASSING_REPLIES = ("MISCONF", "NOREPLICAS", "BUSY", "MASTERDOWN", "Link with MASTER", "Can't run script with write")
+
+
+@dataclass(frozen=True)
+class Script:
+    text: str
+    sha: str
+
+
+@functools.cache
+def script(name: str) -> Script:
+    folder = Path(__file__).with_name("lua")
+    names = "".join(f"local {key} = {value!r}\n" for key, value in vars(keys).items() if key.isupper())
+    # A full Redis must still drain, so scripts may write past the limit. Those that add work check it themselves.
+    text = f"#!lua flags=allow-oom\n{names}{(folder / 'common.lua').read_text()}{(folder / f'{name}.lua').read_text()}"
+    return Script(text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest())
+
+
+def arguments(**values: object) -> bytes:
+    packed: bytes = msgpack.packb(values, use_bin_type=False)  # Redis's msgpack predates the binary type
+    return packed
+
+
+def connect(settings: Settings) -> redis.asyncio.Redis:
+    url = settings.redis_url or ""
+    options: dict[str, Any] = {
+        "socket_timeout": SOCKET_SECONDS,
+        "socket_connect_timeout": SOCKET_SECONDS / 2,
+        "socket_keepalive": True,
+        "retry": Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+    if not url.startswith("sentinel://"):
+        client: redis.asyncio.Redis = redis.asyncio.Redis.from_url(url, max_connections=10_000, **options)
+        return client
+    nodes = [urlsplit(each) for each in url.split(";")]
+    sentinel = redis.asyncio.Sentinel(  # type: ignore[no-untyped-call]
+        [(node.hostname, node.port or 26379) for node in nodes],
+        sentinel_kwargs={**options, "socket_timeout": 1, "password": settings.sentinel_password},
+        username=unquote(nodes[0].username or "") or None,
+        password=unquote(nodes[0].password or "") or None,
+        db=int(nodes[0].path.strip("/") or 0),
+        **options,
+    )
+    client = sentinel.master_for(settings.redis_master, max_connections=10_000)
+    return client
+
+
+class Link:
+    """Retries each command for `patience` seconds, so every command sent through it must be safe to repeat."""
+
+    def __init__(self, settings: Settings, patience: float) -> None:
+        self.settings = settings
+        self.patience = patience
+        self.redis = connect(settings)
+        self._replicated = (settings.redis_url or "").startswith("sentinel://")
+        self._warned = 0.0
+
+    async def do(self, *command: object) -> Any:
+        return await self._retrying(lambda: self.redis.execute_command(*command))  # type: ignore[no-untyped-call]
+
+    async def run(self, script_name: str, /, *, durable: bool = False, **values: object) -> Any:
+        """Runs a script. Under Sentinel a `durable` one returns only once a replica has its writes."""
+        code, packed = script(script_name), arguments(**values)
+
+        async def send(*command: object) -> Any:
+            if not (durable and self._replicated):
+                return await self.redis.execute_command(*command)  # type: ignore[no-untyped-call]
+            pipe = self.redis.pipeline(transaction=False)
+            pipe.execute_command(*command)
+            # WAIT covers only this connection's writes, and a repeated script makes none.
+            pipe.set(f"{keys.BELL}replica", "", px=1000)
+            pipe.wait(1, 1500)
+            answer, _, replicas = await pipe.execute()
+            if not replicas:
+                raise exceptions.ConnectionError("no replica confirmed the write")
+            return answer
+
+        async def attempt() -> Any:
+            try:
+                return await send("EVALSHA", code.sha, 0, packed)
+            except exceptions.NoScriptError:
+                return await send("EVAL", code.text, 0, packed)
+
+        return await self._retrying(attempt)
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        started, delay = time.monotonic(), 0.0
+        while True:
+            try:
+                return await attempt()
+            except exceptions.AuthenticationError as error:
+                raise self._unavailable(error) from None
+            except (*_PASSING, exceptions.ResponseError) as error:
+                passing = isinstance(error, _PASSING) or any(reply in str(error) for reply in _PASSING_REPLIES)
+                if not passing or time.monotonic() + delay - started >= self.patience:
+                    raise self._unavailable(error) from None
+                if time.monotonic() - max(started, self._warned) > 10:
+                    self._warned = time.monotonic()
+                    log.warning("%s Trying on.", self._unavailable(error))
+                if isinstance(error, exceptions.ResponseError):
+                    await self.redis.connection_pool.disconnect(inuse_connections=False)
+            await asyncio.sleep(delay)
+            delay = min(delay * 2 + 0.02, 0.5)
+
+    def _unavailable(self, cause: Exception) -> InferqError:
+        where = ";".join(map(redact, (self.settings.redis_url or "").split(";")))
+        return InferqError("unavailable", f"Redis at {where} is unavailable: {str(cause).rstrip('.')}.")
+
+    async def close(self) -> None:
+        await self.redis.aclose()
+        manager = getattr(self.redis.connection_pool, "sentinel_manager", None)
+        for sentinel in manager.sentinels if manager else ():
+            await sentinel.aclose()

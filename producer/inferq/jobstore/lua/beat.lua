@@ -1,0 +1,41 @@
+-- A worker's heartbeat: renews its leases, files its report, and tidies up after those who are gone.
+-- Answers {whether Redis is short of memory, the leases that the worker has lost}.
+local lost = {}
+for _, lease in ipairs(a.leases) do
+  if call('ZSCORE', LEASES, lease) then
+    call('ZADD', LEASES, now + a.seconds, lease)
+  else
+    lost[#lost + 1] = lease
+  end
+end
+call('SET', WORKER .. a.worker, a.report, 'PX', math.ceil(a.seconds * 1000))
+call('ZADD', WORKERS, now + a.seconds, a.worker)
+keep_until(WORKERS, now + a.seconds)
+call('ZREMRANGEBYSCORE', WORKERS, '-inf', now)
+
+local function overdue(key)
+  return ipairs(call('ZRANGEBYSCORE', key, '-inf', now, 'LIMIT', 0, 1000))
+end
+
+if a.private then call('ZADD', PRIVATE, now + 2 * a.seconds, a.private) end
+
+-- After a restart of Redis every deadline has passed, though its owner may be well. Let them call in first.
+if tonumber(string.match(call('INFO', 'server'), 'uptime_in_seconds:(%d+)')) > a.seconds / 2 then
+  for _, lease in overdue(LEASES) do release(lease, 'crash') end
+  for _, run in overdue(ACTIVE) do end_run(run, 'interrupted', a.record_seconds) end
+  for _, pool in overdue(PRIVATE) do
+    while call('RPOPLPUSH', QUEUE .. pool, QUEUE .. a.default_pool) do end
+    call('ZREM', PRIVATE, pool)
+  end
+end
+
+for _, state in ipairs({'succeeded', 'failed', 'cancelled'}) do
+  local expired = math.min(call('ZCOUNT', ENDED .. state, '-inf', now), 50000)
+  if expired > 0 then call('ZREMRANGEBYRANK', ENDED .. state, 0, expired - 1) end
+end
+for _, run in ipairs(call('ZRANGE', RUNS, 0, 99)) do
+  if call('EXISTS', RUN .. run) == 0 then call('ZREM', RUNS, run) end
+end
+
+local used, limit = memory()
+return {limit > 0 and used > limit * a.share and 1 or 0, lost}

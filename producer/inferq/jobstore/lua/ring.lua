@@ -1,0 +1,2 @@
+ring(a.bell)
+return 1

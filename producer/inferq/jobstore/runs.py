@@ -1,0 +1,98 @@
+"""The live state of bulk runs. Their lasting state lies with their output."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from inferq.errors import InferqError
+from inferq.jobstore import keys
+from inferq.jobstore.link import Link
+from inferq.text import printable
+
+RunState = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
+CLIENT_PATIENCE = 20.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands. `rows` grows until `planned`; `resumed` rows were finished by earlier attempts."""
+
+    id: str
+    attempt: str
+    state: RunState
+    out: str
+    model: str
+    pool: str
+    rows: int
+    planned: bool
+    embedded: int
+    failed: int
+    resumed: int
+    started_at: float
+    finished_at: float | None
+    error: InferqError | None
+
+    @property
+    def done(self) -> int:
+        return self.embedded + self.failed
+
+    def as_json(self) -> dict[str, Any]:
+        return {**vars(self), "error": self.error and {"code": self.error.code, "message": self.error.message}}
+
+
+class RunStore:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def step(self, step: str, run: str, attempt: str | None, **values: object) -> int:
+        """One of the steps in lua/run.lua. Answers 0 if the attempt is over."""
+        settings = self._link.settings
+        answer: int = await self._link.run(
+            "run",
+            step=step,
+            run=run,
+            attempt=attempt,
+            patience=CLIENT_PATIENCE,
+            seconds=settings.record_seconds,
+            share=settings.max_redis_share,
+            **values,
+        )
+        return answer
+
+    async def start(self, run: str, attempt: str, **fields: str | int) -> None:
+        flat = [each for pair in {"attempt": attempt, **fields}.items() for each in pair]
+        await self.step("start", run, attempt, fields=flat)
+
+    async def stop(self, run: str, attempt: str | None, state: RunState, error: InferqError | None = None) -> bool:
+        fields = ["code", error.code, "message", error.message] if error else None
+        return bool(await self.step("stop", run, attempt, state=state, fields=fields))
+
+    async def progress(self, run: str) -> Progress:
+        found = await self._link.do("HGETALL", (keys.RUN + run).encode(errors="replace"))
+        if not found:
+            raise InferqError("unknown_job", f"There is no run {printable(run, 80)}. Its record may have expired.")
+        fields: dict[str, Any] = {name.decode(): value.decode() for name, value in found.items()}
+        return Progress(
+            id=run,
+            planned="planned" in fields,
+            started_at=float(fields["started_at"]),
+            finished_at=float(fields.get("finished_at", 0)) or None,
+            error=InferqError(fields["code"], fields["message"]) if "code" in fields else None,
+            **{name: fields[name] for name in ("attempt", "state", "out", "model", "pool")},
+            **{name: int(fields.get(name, 0)) for name in ("rows", "embedded", "failed", "resumed")},  # type: ignore[arg-type]
+        )
+
+    async def finished_parts(self, run: str, start: int) -> list[int]:
+        return list(map(int, await self._link.do("LRANGE", keys.FINISHED + run, start, -1)))
+
+    async def open_parts(self, attempt: str) -> int:
+        return int(await self._link.do("SCARD", keys.PARTS + attempt))
+
+    async def latest(self, limit: int) -> list[Progress]:
+        found = []
+        for run in await self._link.do("ZREVRANGE", keys.RUNS, 0, limit - 1):
+            try:
+                found.append(await self.progress(run.decode()))
+            except InferqError as error:
+                if error.code != "unknown_job":
+                    raise
+        return found

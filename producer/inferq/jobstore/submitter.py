@@ -1,0 +1,151 @@
+"""Puts jobs in the queue. Jobs submitted at about the same time share messages and a round trip."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from inferq import messages, records
+from inferq.coalescer import Coalescer
+from inferq.errors import InferqError
+from inferq.jobstore.jobs import JobStore
+from inferq.jobstore.link import Link
+from inferq.text import size
+
+JOBS_PER_CALL = 512
+_MESSAGE_BYTES = 1 << 20
+_MESSAGE_SECONDS = 0.5  # of model time, so that a short list still spreads over the workers
+_MESSAGE_JOBS = {"embed": 32, "infer": 256}
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the jobs of one message have in common. `known` is false for a model that is yet to be added."""
+
+    kind: messages.Kind
+    model: str
+    pool: str
+    seconds: float = 0
+    known: bool = True
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A job that is ready to be queued. One with a `digest` has an idempotency key, so it may exist already."""
+
+    id: str
+    route: Route
+    request: bytes
+    source: str | None = None
+    digest: str | None = None
+
+
+class Submitter:
+    def __init__(self, link: Link, jobs: JobStore) -> None:
+        self._link = link
+        self._jobs = jobs
+        self._send = Coalescer(self._send_together, limit=256)
+
+    async def submit(self, drafts: Sequence[Draft]) -> None:
+        """Queues all of the jobs, or raises and takes back those that it had queued."""
+        sent = 0
+        try:
+            for piece in _pieces(drafts, JOBS_PER_CALL, 8 * _MESSAGE_BYTES):
+                sent += len(piece)
+                await self._send(piece)
+        except InferqError as error:
+            if len(drafts) > 1 and error.code != "unavailable":
+                await self.withdraw(drafts[:sent])
+            raise
+
+    async def withdraw(self, drafts: Sequence[Draft]) -> None:
+        with contextlib.suppress(InferqError):
+            for piece in _pieces([draft for draft in drafts if not draft.digest], JOBS_PER_CALL, 1 << 62):
+                await self._jobs.cancel([draft.id for draft in piece])
+                await asyncio.gather(*(self._jobs.forget(draft.id) for draft in piece))
+
+    async def _send_together(self, calls: list[list[Draft]]) -> list[InferqError | None]:
+        groups: dict[tuple[Route, str | None], list[Draft]] = defaultdict(list)
+        for drafts in calls:
+            for draft in drafts:
+                groups[draft.route, draft.digest and f"{draft.id}{id(draft)}"].append(draft)
+        shares = [
+            share
+            for (route, _), drafts in groups.items()
+            for share in _pieces(drafts, _jobs_per_message(route), _MESSAGE_BYTES)
+        ]
+        settings = self._link.settings
+        answers = await self._link.run(
+            "submit",
+            durable=True,
+            messages=[_message(share) for share in shares],
+            max_jobs=settings.max_queued_jobs,
+            share=settings.max_redis_share,
+        )
+        full = await self.full() if b"full" in answers else None
+        refused = {
+            id(draft): error
+            for share, answer in zip(shares, answers, strict=True)
+            if (error := full if answer == b"full" else _refusal(share[0], answer))
+            for draft in share
+        }
+        return [next((refused[id(draft)] for draft in drafts if id(draft) in refused), None) for drafts in calls]
+
+    async def full(self) -> InferqError:
+        settings, counts = self._link.settings, await self._jobs.counts()
+        ended = sum(counts.ended.values())
+        if not counts.redis_limit or counts.redis_bytes < 0.95 * settings.max_redis_share * counts.redis_limit:
+            return InferqError(
+                "queue_full",
+                f"The queue holds {counts.open_jobs:,} unfinished jobs and takes {settings.max_queued_jobs:,} "
+                "(INFERQ_MAX_QUEUED_JOBS). Add workers, or submit again later.",
+            )
+        if counts.open_jobs + ended < 100:
+            remedy = "Most of it is other programs' data: remove that"
+        elif ended > counts.open_jobs:
+            remedy = "Lower INFERQ_RECORD_SECONDS, forget() jobs once read"
+        else:
+            remedy = "Add workers, submit again later"
+        return InferqError(
+            "queue_full",
+            f"Redis uses {size(counts.redis_bytes)} of its {size(counts.redis_limit)}, with {counts.open_jobs:,} "
+            f"unfinished jobs and {ended:,} records of finished ones. {remedy}, or raise Redis's maxmemory.",
+        )
+
+
+def _refusal(draft: Draft, answer: bytes) -> InferqError | None:
+    if answer == b"gone":
+        return InferqError("unknown_model", f"{draft.route.model} has just been removed.")
+    if answer != b"ok" and records.Record(answer).digest != draft.digest:
+        return InferqError("conflict", f"That idempotency key belongs to job {draft.id}, which has another request.")
+    return None
+
+
+def _jobs_per_message(route: Route) -> int:
+    return max(1, min(_MESSAGE_JOBS.get(route.kind, 1), int(_MESSAGE_SECONDS / max(route.seconds, 1e-6))))
+
+
+def _pieces(drafts: Sequence[Draft], most: int, most_bytes: int) -> Iterator[list[Draft]]:
+    piece: list[Draft] = []
+    weight = 0
+    for draft in drafts:
+        if piece and (len(piece) == most or weight + len(draft.request) > most_bytes):
+            yield piece
+            piece, weight = [], 0
+        piece.append(draft)
+        weight += len(draft.request)
+    if piece:
+        yield piece
+
+
+def _message(drafts: list[Draft]) -> dict[str, object]:
+    route, ids = drafts[0].route, [draft.id for draft in drafts]
+    return {
+        "pool": route.pool,
+        "model": route.model,
+        "known": route.known,
+        "ids": ids,
+        "tails": [records.tail(d.id, route.kind, route.model, source=d.source, digest=d.digest) for d in drafts],
+        "text": messages.envelope(route.kind, route.model, [draft.request for draft in drafts], jobs=ids),
+    }

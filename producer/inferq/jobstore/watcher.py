@@ -1,0 +1,133 @@
+"""Waits for any number of jobs on one Redis connection.
+
+Workers announce ended jobs on a channel named after the start of their ids, which all jobs of one client share.
+An announcement can be lost with a connection, so the records are also read again from time to time.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from redis.asyncio.client import PubSub
+from redis.exceptions import RedisError
+
+from inferq import records
+from inferq.errors import InferqError
+from inferq.jobstore import keys
+from inferq.jobstore.jobs import JobStore
+from inferq.jobstore.link import Link
+
+Listener = Callable[[str, bytes | None], None]
+"""Is told a job's id and its final record, or None if it has no record."""
+
+_REREAD_SECONDS = 2.0
+_REREAD_RATE = 2000
+
+
+class Watcher:
+    def __init__(self, link: Link, jobs: JobStore, own_prefix: str) -> None:
+        self._link = link
+        self._jobs = jobs
+        self._own = keys.NEWS + own_prefix
+        self._listeners: dict[str, list[Listener]] = {}
+        self._channels: Counter[str] = Counter({self._own: 1})
+        self._subscribed: set[str] = set()
+        self._unread: dict[str, None] = {}
+        self._wake = asyncio.Event()
+        self._pubsub: PubSub | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @contextlib.contextmanager
+    def watching(self, ids: Sequence[str], listener: Listener) -> Iterator[None]:
+        """Calls `listener` at most once for each of the jobs, while the block lasts."""
+        if not self._tasks:
+            self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._read())]
+        channels = Counter({keys.NEWS + each[:8] for each in ids})
+        self._channels += channels
+        for each in ids:
+            self._listeners.setdefault(each, []).append(listener)
+        self._reread(ids)
+        try:
+            yield
+        finally:
+            self._channels -= channels
+            if channels.keys() != {self._own}:
+                self._wake.set()
+            for each in ids:
+                if listener in (listeners := self._listeners.get(each, [])):
+                    listeners.remove(listener)
+                    if not listeners:
+                        del self._listeners[each]
+
+    def _reread(self, ids: Iterable[str]) -> None:
+        self._unread.update((each, None) for each in ids if each in self._listeners)
+        if self._unread:
+            self._wake.set()
+
+    async def _read(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            await self._follow_channels()
+            ids, self._unread = list(self._unread), {}
+            try:
+                found = await self._jobs.read_many(ids)
+            except InferqError:
+                continue  # Waiters outlast an outage: the next sweep reads these again.
+            for job_id, raw in zip(ids, found, strict=True):
+                if raw is None or records.is_final(raw):
+                    for listener in self._listeners.pop(job_id, ()):
+                        listener(job_id, raw)
+
+    async def _follow_channels(self) -> None:
+        if self._pubsub is None or self._channels.keys() == self._subscribed:
+            return
+        pubsub, before, self._subscribed = self._pubsub, self._subscribed, set(self._channels)
+        added, dropped = self._subscribed - before, before - self._subscribed
+        with contextlib.suppress(RedisError, OSError):  # The listener meets the same fault, and starts afresh.
+            if added:
+                await pubsub.subscribe(*added)
+            if dropped:
+                await pubsub.unsubscribe(*dropped)
+
+    async def _listen(self) -> None:
+        while True:
+            pubsub = self._link.redis.pubsub()
+            try:
+                await pubsub.subscribe(self._own)
+                self._pubsub, self._subscribed = pubsub, {self._own}
+                self._wake.set()
+                await self._hear(pubsub)
+            except (RedisError, OSError):
+                self._reread(self._listeners)
+            finally:
+                self._pubsub = None
+                await pubsub.aclose()  # type: ignore[no-untyped-call]
+            await asyncio.sleep(0.25)
+
+    async def _hear(self, pubsub: PubSub) -> None:
+        swept = heard = time.monotonic()
+        while time.monotonic() - heard < 5 * _REREAD_SECONDS:
+            message = await pubsub.get_message(timeout=_REREAD_SECONDS / 2)
+            now = time.monotonic()
+            if message is None:
+                if now - heard > 2 * _REREAD_SECONDS:
+                    await pubsub.ping()
+            else:
+                heard = now
+                if message["type"] == "message":
+                    self._reread(message["data"].decode().split())
+                elif message["type"] == "subscribe":
+                    prefix = message["channel"].decode().removeprefix(keys.NEWS)
+                    self._reread(each for each in self._listeners if each.startswith(prefix))
+            if now - swept > max(_REREAD_SECONDS, len(self._listeners) / _REREAD_RATE):
+                swept = now
+                self._reread(self._listeners)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._tasks = []

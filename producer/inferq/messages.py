@@ -1,0 +1,115 @@
+"""What travels in the queue: Celery messages (protocol 2) that each carry one or more requests."""
+
+import base64
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgpack
+
+from inferq.tensors import Packed
+
+FORMAT = 1
+INLINE_INPUT_BYTES = 256 * 1024
+CONTENT_TYPE = "application/x-msgpack"
+
+Kind = Literal["embed", "infer", "upload", "shard"]
+
+
+@dataclass(frozen=True)
+class EmbedRequest:
+    """The image is at `url`, in `data`, or staged in S3 under the name `staged`."""
+
+    url: str | None = None
+    data: bytes | None = None
+    staged: str | None = None
+    key: str | None = None
+    stamp: int = 0
+    reuse: bool = True
+    output: str | None = None
+    callback: str | None = None
+
+
+@dataclass(frozen=True)
+class InferRequest:
+    """The tensors are in `inputs`, or staged in S3 under the name `staged`."""
+
+    inputs: dict[str, Packed] | None = None
+    staged: str | None = None
+    outputs: Sequence[str] = ()
+    top_k: int = 0
+    callback: str | None = None
+
+
+@dataclass(frozen=True)
+class UploadRequest:
+    """The model is the staged `files`, or the repository `hub`, which the worker downloads."""
+
+    name: str
+    files: Sequence[str] = ()
+    hub: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ShardRequest:
+    """One part of a bulk run. With no `part`, it asks to close the run."""
+
+    run: str
+    attempt: str
+    out: str
+    part: int | None
+    digest: str = ""
+    output: str | None = None
+    per_image: bool = False
+
+
+Request = EmbedRequest | InferRequest | UploadRequest | ShardRequest
+REQUESTS: dict[Kind, type[Request]] = {
+    "embed": EmbedRequest,
+    "infer": InferRequest,
+    "upload": UploadRequest,
+    "shard": ShardRequest,
+}
+
+
+def encode(request: Request) -> bytes:
+    encoded: bytes = msgpack.packb({name: value for name, value in vars(request).items() if value is not None})
+    return encoded
+
+
+def decode(kind: Kind, encoded: bytes) -> Request:
+    fields = msgpack.unpackb(encoded)
+    return REQUESTS[kind](**{"part": None, **fields} if kind == "shard" else fields)
+
+
+def task_name(kind: Kind) -> str:
+    return f"inferq.{kind}"
+
+
+def envelope(kind: Kind, model: str, requests: Sequence[bytes], *, jobs: Sequence[str] = (), part: str = "") -> str:
+    """A message as kombu keeps it in Redis.
+
+    The `inferq_` headers are what the Lua scripts read, by pattern, to settle jobs whatever the body holds.
+    """
+    task_id = jobs[0] if len(jobs) == 1 else str(uuid.uuid4())
+    body = msgpack.packb([[list(requests)], {"model": model}, {}])
+    headers = {
+        "inferq_jobs": " ".join(jobs),
+        "inferq_part": part,
+        "inferq_history": "",
+        "inferq_format": FORMAT,
+        "lang": "py",
+        "task": task_name(kind),
+        "id": task_id,
+    }
+    message = {
+        "headers": headers,
+        "properties": {"correlation_id": task_id, "body_encoding": "base64", "delivery_tag": task_id},
+        "content-type": CONTENT_TYPE,
+        "content-encoding": "binary",
+        "body": base64.b64encode(body).decode(),
+    }
+    return json.dumps(message, separators=(",", ":"))

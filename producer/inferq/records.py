@@ -1,0 +1,137 @@
+"""A job's record: the JSON that Celery's result backend holds under the job's id.
+
+A record is a head, which changes with the state, and a tail from `"task_id"` on, which is fixed at submit.
+The Lua scripts swap heads without parsing anything.
+"""
+
+import base64
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from inferq.errors import InferqError, JobFailed
+from inferq.messages import Kind
+from inferq.specs import check_format
+
+FORMAT = 1
+INLINE_OUTPUT_BYTES = 16 * 1024
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
+_STATES: dict[str, State] = {
+    "PENDING": "queued",
+    "STARTED": "running",
+    "SUCCESS": "succeeded",
+    "FAILURE": "failed",
+    "REVOKED": "cancelled",
+}
+_STATUSES = {state: status for status, state in _STATES.items()}
+_FINAL_HEADS = tuple(f'{{"status":"{_STATUSES[state]}"'.encode() for state in FINAL_STATES)
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """Where a job stands. Times are seconds since the epoch, by Redis's clock; `timings` are seconds per stage."""
+
+    id: str
+    kind: Kind
+    state: State
+    model: str
+    source: str | None = None
+    uri: str | None = None
+    error: JobFailed | None = None
+    note: str | None = None
+    submitted_at: float | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    timings: Mapping[str, float] = field(default_factory=dict)
+    attempts: int = 0
+    reused: bool = False
+    batch_size: int | None = None
+    worker: str | None = None
+    device: str | None = None
+    provider: str | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.state in FINAL_STATES
+
+    def as_json(self) -> dict[str, Any]:
+        return {**vars(self), "error": self.error and {"code": self.error.code, "message": self.error.message}}
+
+
+class Record:
+    """A record as read from Redis."""
+
+    def __init__(self, raw: bytes) -> None:
+        self._fields: dict[str, Any] = json.loads(raw.decode())
+        check_format(self._fields.get("format"), f"The record of job {self._fields.get('task_id')}", FORMAT)
+        self.state = _STATES[self._fields["status"]]
+        self.kind: Kind = self._fields["kind"]
+        self.digest: str | None = self._fields.get("digest")
+
+    @property
+    def error(self) -> JobFailed | None:
+        return JobFailed(*self._fields["result"]["exc_message"]) if self.state in ("failed", "cancelled") else None
+
+    def result(self) -> dict[str, Any]:
+        if error := self.error:
+            raise error
+        result: dict[str, Any] = self._fields["result"]
+        return result
+
+    def status(self) -> JobStatus:
+        fields = self._fields
+        return JobStatus(
+            id=fields["task_id"],
+            state=self.state,
+            uri=self.result().get("uri") if self.state == "succeeded" else None,
+            error=self.error,
+            **{name: fields[name] for name in _PLAIN_FIELDS if name in fields},
+        )
+
+
+_PLAIN_FIELDS = JobStatus.__dataclass_fields__.keys() - {"id", "state", "uri", "error"}
+
+
+def _tag_bytes(value: object) -> dict[str, str]:
+    # kombu's JSON form for bytes, so that a plain Celery app gets bytes back.
+    if not isinstance(value, bytes):
+        raise TypeError(f"a record cannot hold {type(value).__name__}")
+    return {"__type__": "base64", "__value__": base64.b64encode(value).decode()}
+
+
+def untag(value: Any) -> Any:
+    """Restores the bytes in a value taken from a record's result."""
+    if isinstance(value, list):
+        return [untag(each) for each in value]
+    return base64.b64decode(value["__value__"]) if isinstance(value, dict) else value
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=_tag_bytes, check_circular=False).encode
+
+
+def is_final(raw: bytes) -> bool:
+    return raw.startswith(_FINAL_HEADS)
+
+
+def tail(job_id: str, kind: Kind, model: str, **about: str | None) -> str:
+    """The fixed fields. The submit script adds the time and the closing brace."""
+    extra = "".join(f',"{name}":{_encode(value)}' for name, value in about.items() if value)
+    return f',"task_id":"{job_id}","format":{FORMAT},"kind":"{kind}","model":"{model}"{extra}'
+
+
+def final_head(outcome: Mapping[str, Any] | InferqError, **details: Any) -> tuple[State, str]:
+    """The state and the head for a job that ended with a result or an error."""
+    state: State = "succeeded"
+    if isinstance(outcome, InferqError):
+        state = "cancelled" if outcome.code == "cancelled" else "failed"
+        outcome = {
+            "exc_type": JobFailed.__name__,
+            "exc_module": JobFailed.__module__,
+            "exc_message": [outcome.code, outcome.message[:4000]],
+        }
+    head = {"status": _STATUSES[state], "result": outcome, "traceback": None, "date_done": datetime.now(UTC).isoformat()}
+    return state, _encode(head | details)[:-1]

@@ -1,0 +1,103 @@
+"""Every setting, read once from the environment and passed down."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import platformdirs
+from pydantic import AliasChoices, BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from inferq.errors import InferqError
+from inferq.home import services_notice
+
+DEFAULT_POOL = "default"
+POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
+
+
+def _split(value: object) -> object:
+    return tuple(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
+
+
+Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+
+
+def _aws(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names), repr=False)
+
+
+class Settings(BaseSettings):
+    """Each field is the variable `INFERQ_<FIELD>`, but for the `aws_` ones. docs/settings.md describes them."""
+
+    model_config = SettingsConfigDict(env_prefix="INFERQ_", env_ignore_empty=True, frozen=True)
+
+    home: Path = Field(default_factory=lambda: platformdirs.user_data_path("inferq"))
+    redis_url: str | None = Field(None, repr=False, pattern=r"^(rediss?|sentinel)://")
+    redis_master: str = "mymaster"
+    sentinel_password: str | None = Field(None, repr=False)
+    s3_endpoint: str | None = Field(None, pattern=r"^https?://")
+    s3_public_endpoint: str | None = Field(None, pattern=r"^https?://")
+    bucket: str = "inferq"
+    aws_access_key_id: str | None = _aws("aws_access_key_id")
+    aws_secret_access_key: str | None = _aws("aws_secret_access_key")
+    aws_session_token: str | None = _aws("aws_session_token")
+    aws_region: str | None = _aws("aws_region", "aws_default_region")
+    pool: str | None = Field(None, pattern=POOL_PATTERN)
+
+    fetch_allow: Words = ()
+    output_allow: Words = ()
+    allow_python_models: bool = False
+    token: str | None = Field(None, repr=False)
+
+    max_image_bytes: ByteSize = ByteSize(100_000_000)
+    max_image_pixels: PositiveInt = 250_000_000
+    max_request_bytes: ByteSize = ByteSize(1 << 30)
+    max_model_bytes: ByteSize = ByteSize(32 << 30)
+    max_queued_jobs: PositiveInt = 1_000_000
+    max_redis_share: PositiveFloat = 0.8
+    download_seconds: PositiveFloat = 60
+    download_redirects: int = Field(10, ge=0)
+    download_tries: PositiveInt = 3
+    host_connections: PositiveInt = 128
+    job_seconds: PositiveFloat = 600
+    record_seconds: PositiveInt = 86_400
+    lease_seconds: PositiveFloat = 10
+    grace_seconds: float = Field(20, ge=0)
+    model_memory_bytes: ByteSize | None = None
+    log_format: Literal["text", "json"] = "text"
+
+    @classmethod
+    def load(cls, **overrides: Any) -> Self:
+        """Reads the environment, with `overrides` on top."""
+        try:
+            return cls(**overrides)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InferqError("bad_input", f"{_variable(str(problem['loc'][0]))} is wrong: {problem['msg']}.") from None
+
+    def joining(self, variables: Mapping[str, str]) -> Self:
+        """These settings, aimed at the local stack that published `variables`."""
+        fields = {name: variables[_variable(name)] for name in type(self).model_fields if _variable(name) in variables}
+        return self.model_copy(update={"aws_session_token": None, "s3_public_endpoint": None, **fields})
+
+    def located(self) -> Self:
+        """These settings if they name a deployment, or else aimed at the stack that runs in `home`."""
+        if self.redis_url:
+            return self
+        if variables := services_notice(self.home).read():
+            return self.joining(variables)
+        raise InferqError(
+            "unavailable",
+            f"No inferq stack runs in {self.home}. Start one with `inferq up`, or set INFERQ_REDIS_URL to a deployment.",
+        )
+
+    def variables(self) -> dict[str, str]:
+        """The environment that gives another process these settings. An empty value means unset."""
+        return {
+            _variable(name): ",".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
+            for name, value in self.model_dump().items()
+        }
+
+
+def _variable(field: str) -> str:
+    return field.upper() if field.startswith("aws_") else f"INFERQ_{field.upper()}"

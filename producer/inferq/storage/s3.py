@@ -1,0 +1,250 @@
+"""S3 through boto3, which runs in threads and is safe across a fork."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+
+from inferq.errors import InferqError
+from inferq.settings import Settings
+from inferq.storage.layout import split_uri
+from inferq.text import printable
+
+if TYPE_CHECKING:
+    import boto3
+    from boto3.s3.transfer import TransferConfig
+    from mypy_boto3_s3 import S3Client
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+ABSENT = "*"
+"""As the `expect` of a put: the object must not exist yet."""
+STAMP = "inferq-stamp"
+_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Stored:
+    uri: str
+    size: int
+    etag: str
+    stamp: int = 0
+
+
+class Missing(InferqError):
+    """There is no such object, or no such bucket."""
+
+
+class Superseded(InferqError):
+    """A conditional write found something other than it expected."""
+
+
+def failure(uri: str, status: int | None, cause: str) -> InferqError:
+    """The error for a request that got this HTTP status, or none."""
+    shown = printable(uri, 300)
+    if status == 404:
+        return Missing("fetch_failed", f"{shown} does not exist in S3, or its bucket does not.")
+    if status in (409, 412):
+        return Superseded("conflict", f"{shown} was changed by another writer.")
+    if status is None or status >= 500 or status in (408, 429):
+        return InferqError("unavailable", f"S3 is unavailable for {shown}: {cause}")
+    return InferqError("forbidden", f"S3 refused {shown}: {cause}")
+
+
+class Storage:
+    """Objects by their `s3://` URI. While S3 is unavailable, each call is retried for `patience` seconds."""
+
+    def __init__(self, settings: Settings, patience: float) -> None:
+        self.settings = settings
+        self._patience = patience
+        self._threads = ThreadPoolExecutor(_THREADS, "s3")
+        self._lock = threading.RLock()
+        self._session: boto3.Session | None = None
+        self._clients: dict[str | None, S3Client] = {}
+        self._warned = 0.0
+
+    async def get(self, uri: str) -> bytes | None:
+        try:
+            return await self._get(uri)
+        except Missing:
+            return None
+
+    async def head(self, uri: str) -> Stored | None:
+        try:
+            return await self._head(uri)
+        except Missing:
+            return None
+
+    async def _get(self, uri: str) -> bytes:
+        return await self._call(uri, lambda s3, at: s3.get_object(**at)["Body"].read())
+
+    async def _head(self, uri: str) -> Stored:
+        found = await self._call(uri, lambda s3, at: s3.head_object(**at))
+        stamps = [value for name, value in found["Metadata"].items() if name.lower() == STAMP]
+        return Stored(uri, found["ContentLength"], found["ETag"], int(stamps[0]) if stamps else 0)
+
+    async def put(self, uri: str, data: bytes, *, stamp: int = 0, expect: str | None = None) -> None:
+        """Raises Superseded unless the object's ETag is `expect`, if that is given."""
+        extra: dict[str, Any] = {"Metadata": {STAMP: str(stamp)}} if stamp else {}
+        if expect:
+            extra["IfNoneMatch" if expect == ABSENT else "IfMatch"] = expect
+        await self._call(uri, lambda s3, at: s3.put_object(**at, Body=data, **extra))
+
+    async def upload(self, uri: str, path: Path) -> None:
+        await self._call(uri, lambda s3, at: s3.upload_file(str(path), **at, Config=_transfers()))
+
+    async def download(self, uri: str, file: IO[bytes]) -> None:
+        def stream(s3: "S3Client", at: dict[str, Any]) -> None:
+            file.seek(0)
+            file.truncate()
+            for chunk in s3.get_object(**at)["Body"].iter_chunks(1 << 20):
+                file.write(chunk)
+            file.flush()
+
+        await self._call(uri, stream)
+
+    async def copy(self, source: str, uri: str) -> None:
+        bucket, key = split_uri(source)
+        await self._call(source, lambda s3, _: s3.copy({"Bucket": bucket, "Key": key}, *split_uri(uri)))
+
+    async def delete(self, uri: str) -> None:
+        await self._call(uri, lambda s3, at: s3.delete_object(**at))
+
+    async def delete_folder(self, prefix: str) -> None:
+        async for page in self._pages(prefix):
+            await asyncio.gather(*(self.delete(each.uri) for each in _objects(prefix, page)))
+
+    async def objects(self, prefix: str) -> AsyncIterator[Stored]:
+        """All that starts with `prefix`, in order of key."""
+        async for page in self._pages(prefix):
+            for each in _objects(prefix, page):
+                yield each
+
+    async def children(self, prefix: str) -> list[str]:
+        """The names of the files and folders directly in a folder."""
+        skip = len(split_uri(prefix)[1])
+        names = []
+        async for page in self._pages(prefix, Delimiter="/"):
+            names += [each["Prefix"][skip:-1] for each in page.get("CommonPrefixes", [])]
+            names += [each["Key"][skip:] for each in page.get("Contents", [])]
+        return names
+
+    async def _pages(self, prefix: str, **options: Any) -> AsyncIterator[Any]:
+        while True:
+            page = await self._call(
+                prefix, lambda s3, at: s3.list_objects_v2(Bucket=at["Bucket"], Prefix=at["Key"], **options)
+            )
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
+
+    async def link(self, uri: str, seconds: int = 3600) -> str:
+        """A signed link, under the name by which users reach S3."""
+        endpoint = self.settings.s3_public_endpoint or self.settings.s3_endpoint
+        return await self._call(uri, lambda _, at: self.client(endpoint).generate_presigned_url("get_object", at, seconds))
+
+    async def ensure_bucket(self) -> None:
+        def create(s3: "S3Client", at: dict[str, Any]) -> None:
+            region: Any = s3.meta.region_name
+            where: Any = {} if region == "us-east-1" else {"CreateBucketConfiguration": {"LocationConstraint": region}}
+            s3.create_bucket(Bucket=at["Bucket"], **where)
+
+        try:
+            await self.check_bucket()
+        except Missing:
+            try:
+                await self._call(f"s3://{self.settings.bucket}", create)
+            except Superseded:
+                await self.check_bucket()
+
+    async def check_bucket(self) -> float:
+        """Answers the time by the store's clock."""
+        from email.utils import parsedate_to_datetime
+
+        found = await self._call(f"s3://{self.settings.bucket}", lambda s3, at: s3.head_bucket(Bucket=at["Bucket"]))
+        return parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp()
+
+    def session(self) -> "boto3.Session":
+        with self._lock:
+            if self._session is None:
+                import boto3
+
+                settings = self.settings
+                self._session = boto3.Session(
+                    settings.aws_access_key_id,
+                    settings.aws_secret_access_key,
+                    settings.aws_session_token,
+                    settings.aws_region,
+                )
+            return self._session
+
+    def client(self, endpoint: str | None) -> "S3Client":
+        with self._lock:
+            if endpoint not in self._clients:
+                from botocore.config import Config
+
+                config = Config(
+                    signature_version="s3v4",
+                    s3={"addressing_style": "path" if endpoint else "auto"},
+                    request_checksum_calculation="when_required",
+                    response_checksum_validation="when_required",
+                    retries={"total_max_attempts": 1},
+                    connect_timeout=4,
+                    read_timeout=20,
+                    max_pool_connections=2 * _THREADS,
+                )
+                self._clients[endpoint] = self.session().client("s3", endpoint_url=endpoint, config=config)
+            return self._clients[endpoint]
+
+    async def _call(self, uri: str, action: Callable[["S3Client", dict[str, Any]], T]) -> T:
+        def attempt() -> T:
+            from boto3.exceptions import Boto3Error
+            from botocore import exceptions
+
+            bucket, key = split_uri(uri)
+            try:
+                return action(self.client(self.settings.s3_endpoint), {"Bucket": bucket, "Key": key})
+            except (exceptions.NoCredentialsError, exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+                raise failure(uri, 400, str(error)) from None
+            except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error) as error:
+                answer = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
+                raise failure(uri, answer.get("ResponseMetadata", {}).get("HTTPStatusCode"), str(error)) from None
+
+        return await self._retrying(lambda: asyncio.get_running_loop().run_in_executor(self._threads, attempt))
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        started, delay = time.monotonic(), 0.0
+        while True:
+            try:
+                return await attempt()
+            except InferqError as error:
+                if error.code != "unavailable" or time.monotonic() + delay - started >= self._patience:
+                    raise
+                if time.monotonic() - max(started, self._warned) > 10:
+                    self._warned = time.monotonic()
+                    log.warning("%s Trying on.", error)
+            await asyncio.sleep(delay)
+            delay = min(delay * 2 + 0.05, 2)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for client in self._clients.values():
+            client.close()
+
+
+def _objects(prefix: str, page: Any) -> list[Stored]:
+    bucket = split_uri(prefix)[0]
+    return [Stored(f"s3://{bucket}/{each['Key']}", each["Size"], each["ETag"]) for each in page.get("Contents", [])]
+
+
+def _transfers() -> "TransferConfig":
+    from boto3.s3.transfer import TransferConfig
+
+    return TransferConfig(multipart_threshold=64 << 20, multipart_chunksize=16 << 20, max_concurrency=4)

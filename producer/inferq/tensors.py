@@ -1,0 +1,133 @@
+"""Arrays: their types, their checks against a model, and their form in messages and records."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from inferq.errors import InferqError
+from inferq.specs import ModelSpec, Shape, TensorSpec
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+Packed = tuple[str, Sequence[int], bytes | list[str | bytes]]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    **{f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BYTES": np.dtype(object),
+}
+_DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def datatype_of(array: Array) -> str:
+    """The array's type under its Open Inference Protocol name."""
+    if known := _DATATYPES.get(array.dtype):
+        return known
+    return "BYTES" if array.dtype.kind in "SUT" else _DATATYPES.get(array.dtype.newbyteorder("="), str(array.dtype))
+
+
+def fits(given: Sequence[int], expected: Shape | None) -> bool:
+    if expected is None:
+        return True
+    return len(given) == len(expected) and all(want in (-1, got) for got, want in zip(given, expected, strict=True))
+
+
+def show_shape(shape: Sequence[int] | None) -> str:
+    return "any shape" if shape is None else str(list(shape))
+
+
+def check_inputs(model: ModelSpec, inputs: Mapping[str, ArrayLike]) -> Tensors:
+    """The inputs as arrays that the model accepts, or an error that shows what was expected and what was given."""
+    arrays = {spec.name: _conform(model, spec, inputs[spec.name]) for spec in model.inputs if spec.name in inputs}
+    if len(arrays) != len(inputs) or any(not spec.optional and spec.name not in arrays for spec in model.inputs):
+        expected = ", ".join(spec.name + " (optional)" * spec.optional for spec in model.inputs)
+        given = ", ".join(map(str, inputs)) or "none"
+        raise InferqError("bad_input", f"{model.ref} expects the inputs {expected}; given: {given}.")
+    if model.max_batch and arrays:
+        rows = {len(array) for array in arrays.values()}
+        if len(rows) > 1 or max(rows) > model.max_batch:
+            raise InferqError(
+                "bad_input",
+                f"{model.ref} expects one batch size, at most {model.max_batch}, on the first axis of all inputs; "
+                f"given: {', '.join(map(str, sorted(rows)))}.",
+            )
+    return arrays
+
+
+def check_outputs(model: ModelSpec, outputs: Sequence[str]) -> None:
+    names = [spec.name for spec in model.outputs]
+    if unknown := [name for name in outputs if name not in names]:
+        raise InferqError("bad_input", f"{model.ref} has the outputs {', '.join(names)}; given: {unknown[0]!r}.")
+
+
+def _conform(model: ModelSpec, spec: TensorSpec, value: ArrayLike) -> Array:
+    try:
+        array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else from_python(value, spec.datatype)
+    except (ValueError, TypeError, OverflowError, FloatingPointError) as error:
+        raise InferqError("bad_input", f"Input {spec.name} of {model.ref} expects {spec.datatype}: {error}") from None
+    if datatype_of(array) != spec.datatype or not fits(array.shape, spec.shape):
+        raise InferqError(
+            "bad_input",
+            f"Input {spec.name} of {model.ref} expects {spec.datatype} {show_shape(spec.shape)}; "
+            f"given: {datatype_of(array)} {show_shape(array.shape)}.",
+        )
+    array = array.astype(DTYPES[spec.datatype], copy=False)
+    if spec.datatype == "BYTES" and not all(isinstance(each, str | bytes) for each in array.flat):
+        raise InferqError("bad_input", f"Input {spec.name} of {model.ref} expects only str or bytes.")
+    return array
+
+
+def from_python(values: object, datatype: str) -> Array:
+    """Nested lists as `datatype`. They carry no type of their own, so any that loses no meaning is taken."""
+    dtype = DTYPES[datatype]
+    if datatype == "BYTES":
+        return np.array(values, dtype)
+    natural = np.asarray(values)
+    if dtype.kind in "iu" and natural.dtype.kind == "f":
+        # NumPy reads a mix of small and very large integers as floats.
+        whole = all(isinstance(each, int) for each in np.array(values, object).flat)
+    else:
+        whole = natural.dtype.kind in {"b": "b", "f": "iuf"}.get(dtype.kind, "iu")
+    if natural.size and not whole:
+        raise ValueError(f"the values given are {datatype_of(natural)}")
+    with np.errstate(over="raise"):
+        return np.array(values, dtype)
+
+
+def pack(array: Array) -> Packed:
+    """Type, shape and data: little-endian bytes in row-major order, or a flat list for strings."""
+    datatype = datatype_of(array)
+    return datatype, array.shape, array.ravel().tolist() if datatype == "BYTES" else array.tobytes()
+
+
+def unpack(packed: Packed) -> Array:
+    datatype, shape, data = packed
+    flat = np.array(data, object) if isinstance(data, list) else np.frombuffer(data, DTYPES[datatype]).copy()
+    return flat.reshape(shape)
+
+
+def to_npy(array: Array) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def from_npy(data: bytes) -> Array:
+    array: Array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    return array
+
+
+def to_npz(tensors: Mapping[str, Array]) -> bytes:
+    """An .npz that opens without pickle: strings become fixed-width arrays."""
+    import zipfile
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in tensors.items():
+            plain = np.array(array.tolist()) if array.dtype == object else array
+            archive.writestr(f"{name}.npy", to_npy(plain.reshape(array.shape)))
+    return buffer.getvalue()

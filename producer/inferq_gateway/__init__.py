@@ -1,0 +1,1 @@
+"""HTTP and gRPC in front of the client."""

@@ -1,0 +1,1 @@
+"""Consumes jobs: fetch, decode, batch, run, store."""
