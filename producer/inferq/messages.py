@@ -29,7 +29,6 @@ class EmbedRequest:
     stamp: int = 0
     reuse: bool = True
     output: str | None = None
-    callback: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,6 @@ class InferRequest:
     staged: str | None = None
     outputs: Sequence[str] = ()
     top_k: int = 0
-    callback: str | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from inferq.errors import InferqError, JobFailed
 from inferq.messages import Kind
+from inferq.settings import DEFAULT_POOL
 from inferq.specs import check_format
 
 FORMAT = 1
@@ -39,6 +40,7 @@ class JobStatus:
     kind: Kind
     state: State
     model: str
+    pool: str = DEFAULT_POOL
     source: str | None = None
     uri: str | None = None
     error: JobFailed | None = None

@@ -58,10 +58,22 @@ def check_inputs(model: ModelSpec, inputs: Mapping[str, ArrayLike]) -> Tensors:
     return arrays
 
 
-def check_outputs(model: ModelSpec, outputs: Sequence[str]) -> None:
+def check_outputs(model: ModelSpec, outputs: Sequence[str], top_k: int) -> None:
     names = [spec.name for spec in model.outputs]
     if unknown := [name for name in outputs if name not in names]:
         raise InferqError("bad_input", f"{model.ref} has the outputs {', '.join(names)}; given: {unknown[0]!r}.")
+    if not isinstance(top_k, int) or not 0 <= top_k < 1 << 31:
+        raise InferqError("bad_input", f"top_k is a count of classes; given: {top_k!r}.")
+    for spec in model.outputs if top_k else ():
+        if spec.datatype in ("BYTES", "BOOL") and spec.name in (outputs or names):
+            raise InferqError("bad_input", f"top_k ranks numbers, but {spec.name} is {spec.datatype}. Choose outputs.")
+
+
+def weight(array: Array) -> int:
+    """About how many bytes the array takes when packed."""
+    if array.dtype != object:
+        return array.nbytes
+    return sum(5 + len(each) * (1 if isinstance(each, bytes) or each.isascii() else 3) for each in array.flat)
 
 
 def _conform(model: ModelSpec, spec: TensorSpec, value: ArrayLike) -> Array:

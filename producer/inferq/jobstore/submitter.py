@@ -11,6 +11,7 @@ from inferq.coalescer import Coalescer
 from inferq.errors import InferqError
 from inferq.jobstore.jobs import JobStore
 from inferq.jobstore.link import Link
+from inferq.settings import DEFAULT_POOL
 from inferq.text import size
 
 JOBS_PER_CALL = 512
@@ -48,22 +49,16 @@ class Submitter:
         self._send = Coalescer(self._send_together, limit=256)
 
     async def submit(self, drafts: Sequence[Draft]) -> None:
-        """Queues all of the jobs, or raises and takes back those that it had queued."""
-        sent = 0
-        try:
-            for piece in _pieces(drafts, JOBS_PER_CALL, 8 * _MESSAGE_BYTES):
-                sent += len(piece)
-                await self._send(piece)
-        except InferqError as error:
-            if len(drafts) > 1 and error.code != "unavailable":
-                await self.withdraw(drafts[:sent])
-            raise
+        for piece in _pieces(drafts, JOBS_PER_CALL, 8 * _MESSAGE_BYTES):
+            await self._send(piece)
 
-    async def withdraw(self, drafts: Sequence[Draft]) -> None:
+    async def withdraw(self, ids: Sequence[str]) -> None:
+        """Takes back jobs whose ids the caller never got."""
         with contextlib.suppress(InferqError):
-            for piece in _pieces([draft for draft in drafts if not draft.digest], JOBS_PER_CALL, 1 << 62):
-                await self._jobs.cancel([draft.id for draft in piece])
-                await asyncio.gather(*(self._jobs.forget(draft.id) for draft in piece))
+            for start in range(0, len(ids), JOBS_PER_CALL):
+                piece = ids[start : start + JOBS_PER_CALL]
+                await self._jobs.cancel(piece)
+                await asyncio.gather(*map(self._jobs.forget, piece))
 
     async def _send_together(self, calls: list[list[Draft]]) -> list[InferqError | None]:
         groups: dict[tuple[Route, str | None], list[Draft]] = defaultdict(list)
@@ -141,11 +136,15 @@ def _pieces(drafts: Sequence[Draft], most: int, most_bytes: int) -> Iterator[lis
 
 def _message(drafts: list[Draft]) -> dict[str, object]:
     route, ids = drafts[0].route, [draft.id for draft in drafts]
+    pool = None if route.pool == DEFAULT_POOL else route.pool
     return {
         "pool": route.pool,
         "model": route.model,
         "known": route.known,
         "ids": ids,
-        "tails": [records.tail(d.id, route.kind, route.model, source=d.source, digest=d.digest) for d in drafts],
+        "tails": [
+            records.tail(each.id, route.kind, route.model, pool=pool, source=each.source, digest=each.digest)
+            for each in drafts
+        ],
         "text": messages.envelope(route.kind, route.model, [draft.request for draft in drafts], jobs=ids),
     }

@@ -8,6 +8,7 @@ from inferq.errors import InferqError
 
 SPEC = "inferq.json"
 TOMBSTONE = "inferq.removed"
+CLAIM = "inferq.claim"
 ALIAS = "inferq.alias"
 CONFIG = "config.pbtxt"
 

@@ -1,0 +1,158 @@
+"""The asynchronous client. The blocking one in `client` runs this same code."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Self
+
+from inferq import drafting, jobs
+from inferq.deployment import Deployment
+from inferq.drafting import Image, Inputs
+from inferq.embeddings import AsyncEmbeddings
+from inferq.jobs import AsyncJob, J
+from inferq.messages import EmbedRequest, InferRequest
+from inferq.models import AsyncModels, Location
+from inferq.records import JobStatus, State
+from inferq.runs import api as runs
+from inferq.runs.api import AsyncRun
+from inferq.settings import Settings
+from inferq.tensors import Array, Tensors
+
+
+class AsyncClient:
+    """Submits jobs and reads their results. Keyword arguments override single settings."""
+
+    def __init__(self, settings: Settings | None = None, **overrides: Any) -> None:
+        self.settings = (settings.model_copy(update=overrides) if settings else Settings.load(**overrides)).located()
+        # A forked child keeps its parent's entries: closing those sockets would disturb the parent.
+        self._deployments: dict[tuple[int, asyncio.AbstractEventLoop], Deployment] = {}
+        self.embeddings = AsyncEmbeddings(self._connect)
+        self.models = AsyncModels(self._connect)
+
+    def _connect(self) -> Deployment:
+        place = os.getpid(), asyncio.get_running_loop()
+        if place not in self._deployments:
+            for ended in [each for each in list(self._deployments) if each[1].is_closed()]:
+                self._deployments.pop(ended, None)
+            self._deployments[place] = Deployment(self.settings)
+        return self._deployments[place]
+
+    @property
+    def deployment(self) -> Deployment:
+        """The connections that this client uses on the running event loop."""
+        return self._connect()
+
+    async def embed(
+        self,
+        image: Image,
+        model: str | None = None,
+        *,
+        key: str | None = None,
+        output: str | None = None,
+        reuse: bool = True,
+        idempotency_key: str | None = None,
+    ) -> AsyncJob[Array]:
+        """Queues one image: a URL, an `s3://` URI, a Path, or the bytes of a file.
+
+        With `key`, the embedding is also stored under that key. `reuse=False` computes it even if the same bytes
+        have been embedded by this model version before.
+        """
+        drafting.check_image(image)
+        deployment, template = self._connect(), EmbedRequest(reuse=reuse, output=output)
+        drafts = drafting.embed_drafts(deployment, [image], [key], model, template, idempotency_key)
+        return AsyncJob(self._connect, (await drafting.submit(deployment, drafts))[0])
+
+    async def embed_many(
+        self,
+        images: Iterable[Image],
+        model: str | None = None,
+        *,
+        keys: Iterable[str | None] | None = None,
+        output: str | None = None,
+        reuse: bool = True,
+    ) -> list[AsyncJob[Array]]:
+        """Queues one job for each image, in far fewer messages than single calls would take."""
+        deployment = self._connect()
+        drafts = drafting.embed_drafts(deployment, images, keys, model, EmbedRequest(reuse=reuse, output=output))
+        return AsyncJob.series(self._connect, await drafting.submit(deployment, drafts))
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Inputs,
+        *,
+        outputs: Sequence[str] | None = None,
+        top_k: int = 0,
+        idempotency_key: str | None = None,
+    ) -> AsyncJob[Tensors]:
+        """Queues tensors for a model. With `top_k`, each output NAME becomes NAME_scores, NAME_indices and,
+        if it has labels, NAME_labels."""
+        deployment = self._connect()
+        drafts = drafting.infer_drafts(deployment, model, [inputs], _infer(outputs, top_k), idempotency_key)
+        return AsyncJob(self._connect, (await drafting.submit(deployment, drafts))[0])
+
+    async def infer_many(
+        self, model: str, inputs: Iterable[Inputs], *, outputs: Sequence[str] | None = None, top_k: int = 0
+    ) -> list[AsyncJob[Tensors]]:
+        """Queues one job for each dict of inputs."""
+        deployment = self._connect()
+        drafts = drafting.infer_drafts(deployment, model, inputs, _infer(outputs, top_k))
+        return AsyncJob.series(self._connect, await drafting.submit(deployment, drafts))
+
+    def job(self, job_id: str) -> AsyncJob[Any]:
+        """The job with this id. Nothing is looked up until it is used."""
+        return AsyncJob(self._connect, str(job_id))
+
+    async def jobs(self, state: State | None = None, limit: int = 100) -> list[JobStatus]:
+        """The newest jobs in a state, or in any."""
+        return await self._connect().jobs.latest(state, limit)
+
+    async def as_completed(self, pending: Iterable[J], timeout: float | None = None) -> AsyncIterator[J]:
+        """Yields each job once it has ended, in whatever state."""
+        async for ended in jobs.ending(self._connect, pending, timeout):
+            for job in ended:
+                yield job
+
+    async def bulk(
+        self,
+        sources: Location | Sequence[Location],
+        out: Location,
+        model: str | None = None,
+        *,
+        column: str | None = None,
+        per_image: bool = False,
+        retry_failed: bool = False,
+        output: str | None = None,
+    ) -> AsyncRun:
+        """Starts or resumes a bulk run, and returns once all of it is queued."""
+        named = [sources] if isinstance(sources, str | os.PathLike) else sources
+        return await runs.start(
+            self._connect,
+            list(map(os.fspath, named)),
+            os.fspath(out),
+            model=model,
+            column=column,
+            per_image=per_image,
+            retry_failed=retry_failed,
+            output=output,
+        )
+
+    def run(self, run_id: str) -> AsyncRun:
+        """The bulk run with this id."""
+        return AsyncRun(self._connect, run_id)
+
+    async def close(self) -> None:
+        """Closes the connections. Jobs go on."""
+        if deployment := self._deployments.pop((os.getpid(), asyncio.get_running_loop()), None):
+            await deployment.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _infer(outputs: Sequence[str] | None, top_k: int) -> InferRequest:
+    names = [outputs] if isinstance(outputs, str) else outputs or ()
+    return InferRequest(outputs=tuple(dict.fromkeys(names)), top_k=top_k)

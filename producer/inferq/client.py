@@ -1,0 +1,107 @@
+"""The blocking client: each method runs its twin in `aio`, whose documentation it shares."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+from inferq import jobs, portal
+from inferq.aio import AsyncClient
+from inferq.embeddings import AsyncEmbeddings
+from inferq.jobs import AsyncJob, Uploaded
+from inferq.models import AsyncModels
+from inferq.portal import blocking, blocking_as
+from inferq.runs.api import Run
+from inferq.settings import Settings
+from inferq.tensors import Array, Tensors
+
+T = TypeVar("T")
+
+
+class Job(Generic[T]):
+    """A job by its id. It holds no connection, and any process can make one with `q.job(id)`."""
+
+    __slots__ = ("_aio", "id")
+
+    def __init__(self, job: AsyncJob[T]) -> None:
+        self._aio = job
+        self.id = job.id
+
+    def __repr__(self) -> str:
+        return repr(self._aio)
+
+    @classmethod
+    def each(cls, many: list[AsyncJob[T]]) -> "list[Job[T]]":
+        return list(map(cls, many))
+
+    status = blocking(AsyncJob.status)
+    wait = blocking(AsyncJob.wait)
+    cancel = blocking(AsyncJob.cancel)
+    forget = blocking(AsyncJob.forget)
+
+    def result(self, timeout: float | None = None) -> T:
+        """The job's output. Raises JobFailed if it failed or was cancelled, and WaitTimeout if it has not ended."""
+        value = self._aio.result_at_hand()
+        return portal.call(self._aio.result(timeout)) if value is None else value
+
+    def retry(self) -> "Job[T]":
+        """Submits a failed job's request again, as a new job with the same model version."""
+        return Job(portal.call(self._aio.retry()))
+
+
+class Embeddings:
+    def __init__(self, embeddings: AsyncEmbeddings) -> None:
+        self._aio = embeddings
+
+    get = blocking(AsyncEmbeddings.get)
+    put = blocking(AsyncEmbeddings.put)
+    delete = blocking(AsyncEmbeddings.delete)
+
+
+class Models:
+    def __init__(self, models: AsyncModels) -> None:
+        self._aio = models
+
+    upload = blocking_as(Job[Uploaded], AsyncModels.upload)
+    get = blocking(AsyncModels.get)
+    download = blocking(AsyncModels.download)
+    alias = blocking(AsyncModels.alias)
+    aliases = blocking(AsyncModels.aliases)
+    remove = blocking(AsyncModels.remove)
+    list = blocking(AsyncModels.list)
+
+
+class Client:
+    """Submits jobs and reads their results. Threads can share one, and it keeps working after a fork."""
+
+    def __init__(self, settings: Settings | None = None, **overrides: Any) -> None:
+        self._aio = AsyncClient(settings, **overrides)
+        self.settings = self._aio.settings
+        self.embeddings = Embeddings(self._aio.embeddings)
+        self.models = Models(self._aio.models)
+
+    embed = blocking_as(Job[Array], AsyncClient.embed)
+    embed_many = blocking_as(Job[Array].each, AsyncClient.embed_many)
+    infer = blocking_as(Job[Tensors], AsyncClient.infer)
+    infer_many = blocking_as(Job[Tensors].each, AsyncClient.infer_many)
+    jobs = blocking(AsyncClient.jobs)
+    bulk = blocking_as(Run, AsyncClient.bulk)
+    close = blocking(AsyncClient.close)
+
+    def job(self, job_id: str) -> Job[Any]:
+        """The job with this id. Nothing is looked up until it is used."""
+        return Job(self._aio.job(job_id))
+
+    def run(self, run_id: str) -> Run:
+        """The bulk run with this id."""
+        return Run(self._aio.run(run_id))
+
+    def as_completed(self, pending: Iterable[Job[T]], timeout: float | None = None) -> Iterator[Job[T]]:
+        """Yields each job once it has ended, in whatever state."""
+        twins = {job._aio: job for job in pending}
+        for ended in portal.iterate(jobs.ending(self._aio._connect, list(twins), timeout)):
+            yield from map(twins.__getitem__, ended)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,104 @@
+"""One process's connections to a deployment, on one event loop."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Callable
+
+from inferq import messages
+from inferq.catalog import Catalog
+from inferq.errors import InferqError
+from inferq.jobstore.jobs import JobStore, unknown_job
+from inferq.jobstore.leases import Leases
+from inferq.jobstore.link import Link
+from inferq.jobstore.runs import RunStore
+from inferq.jobstore.submitter import Draft, Route, Submitter
+from inferq.jobstore.watcher import Watcher
+from inferq.records import Record
+from inferq.settings import DEFAULT_POOL, Settings
+from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, ModelSpec
+from inferq.storage.layout import Layout
+from inferq.storage.s3 import Storage
+
+CLIENT_PATIENCE = 4.0
+DEFAULT_REF = f"{DEFAULT_MODEL}:1"
+
+
+class Deployment:
+    def __init__(self, settings: Settings, patience: float = CLIENT_PATIENCE, storage: type[Storage] = Storage) -> None:
+        self.settings = settings
+        self.link = Link(settings, patience)
+        self.storage = storage(settings, patience)
+        self.layout = Layout(settings.bucket)
+        self.jobs = JobStore(self.link)
+        self.leases = Leases(self.link)
+        self.runs = RunStore(self.link)
+        self.catalog = Catalog(self.link, self.storage, self.layout)
+        self.submitter = Submitter(self.link, self.jobs)
+        self._prefix = os.urandom(4).hex()
+        self.watcher = Watcher(self.link, self.jobs, self._prefix)
+
+    def new_id(self, idempotency_key: str | None = None) -> str:
+        """An id in the form of a UUID. The same idempotency key always gives the same one."""
+        if idempotency_key is None:
+            digits = self._prefix + os.urandom(12).hex()
+        else:
+            digits = hashlib.sha256(idempotency_key.encode(errors="surrogatepass")).hexdigest()
+        return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
+
+    def pool_for(self, spec: ModelSpec | None) -> str:
+        return self.settings.pool or (spec.pool if spec else DEFAULT_POOL)
+
+    def route(self, kind: messages.Kind, spec: ModelSpec) -> Route:
+        return Route(kind, spec.ref, self.pool_for(spec), spec.trial_seconds)
+
+    def upload_route(self, name: str, pool: str | None = None) -> Route:
+        return Route("upload", name, self.settings.pool or pool or DEFAULT_POOL, known=False)
+
+    async def awaits_default(self, ref: str) -> bool:
+        """Whether `ref`, which was not found, is the default model before its first use."""
+        if ref not in (DEFAULT_MODEL, DEFAULT_REF):
+            return False
+        entry = await self.catalog.entry(DEFAULT_MODEL)
+        return not entry.removed and entry.versions in ([], [1])
+
+    async def model(self, ref: str | None) -> ModelSpec:
+        """Resolves `ref`. The default model is added first if this is its first use."""
+        ref = ref or DEFAULT_MODEL
+        if spec := await self.catalog.find(ref):
+            return spec
+        if await self.awaits_default(ref):
+            hub = DEFAULT_MODEL_SOURCE.removeprefix("hf:")
+            request = messages.encode(messages.UploadRequest(DEFAULT_MODEL, hub=hub, options={"version": 1}))
+            draft = Draft(self.new_id(), self.upload_route(DEFAULT_MODEL), request, DEFAULT_MODEL_SOURCE)
+            await self.submitter.submit([draft])
+            error = (await self.final_record(draft.id)).error
+            if error and error.code != "conflict":
+                raise error
+            return await self.added_default()
+        return await self.catalog.resolve(ref)
+
+    async def added_default(self) -> ModelSpec:
+        """Waits for whoever is committing the default model."""
+        for _ in range(240):
+            if spec := await self.catalog.find(DEFAULT_REF):
+                return spec
+            await asyncio.sleep(0.25)
+        raise InferqError("unavailable", f"Another upload of {DEFAULT_REF} began, but has not finished. Try again.")
+
+    async def final_record(self, job_id: str) -> Record:
+        ended: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
+        with self.watcher.watching([job_id], lambda _, raw: None if ended.done() else ended.set_result(raw)):
+            raw = await ended
+        if raw is None:
+            raise unknown_job(job_id)
+        return Record(raw)
+
+    async def close(self) -> None:
+        await self.watcher.close()
+        await self.link.close()
+        self.storage.close()
+
+
+Connect = Callable[[], Deployment]
+"""Gives the Deployment for the calling process and event loop."""

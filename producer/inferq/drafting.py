@@ -1,0 +1,196 @@
+"""Turns callers' arguments into jobs: checks them, stages what is large, and submits."""
+
+import asyncio
+import dataclasses
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import msgpack
+from numpy.typing import ArrayLike
+
+from inferq import messages, tensors
+from inferq.deployment import DEFAULT_REF, Deployment
+from inferq.errors import InferqError
+from inferq.jobstore.submitter import JOBS_PER_CALL, Draft, Route
+from inferq.messages import INLINE_INPUT_BYTES, EmbedRequest, InferRequest
+from inferq.specs import DEFAULT_MODEL
+from inferq.storage.layout import file_name
+from inferq.text import printable, redact, size
+
+T = TypeVar("T")
+Image = str | bytes | bytearray | memoryview | os.PathLike[str]
+Inputs = Mapping[str, ArrayLike]
+
+STAGING_SECONDS = 6 * 3600
+_URL = re.compile(r"\s*(https?|s3|file)://", re.IGNORECASE)
+_LONGEST_URL = 16_384
+_FILES_AT_ONCE = 32
+_UNBROKEN_JOBS = 128  # the most that are prepared before the event loop gets a turn
+
+
+async def submit(deployment: Deployment, chunks: AsyncIterator[list[Draft]]) -> list[str]:
+    """Queues all of the jobs or, as far as Redis can be reached, none."""
+    ids: list[str] = []
+    try:
+        async for drafts in chunks:
+            ids += [draft.id for draft in drafts]
+            await deployment.submitter.submit(drafts)
+    except Exception:
+        if len(ids) > 1:
+            await deployment.submitter.withdraw(ids)
+        raise
+    return ids
+
+
+def check_image(image: Image) -> None:
+    if isinstance(image, str) and not _URL.match(image):
+        # Reading it as a path would hand the app's files to whoever supplies the text.
+        raise InferqError("bad_input", f"{redact(image)!r} is not an http(s) or s3 URL. For a file, pass a Path.")
+
+
+async def embed_drafts(
+    deployment: Deployment,
+    images: Iterable[Image],
+    keys: Iterable[str | None] | None,
+    model: str | None,
+    template: EmbedRequest,
+    idempotency_key: str | None = None,
+) -> AsyncIterator[list[Draft]]:
+    if isinstance(images, str | bytes | os.PathLike) or isinstance(keys, str):
+        raise InferqError("bad_input", "embed_many takes a list of images, and of keys. For one image, call embed.")
+    ref = model or DEFAULT_MODEL
+    spec = await deployment.catalog.find(ref)
+    if spec is None and await deployment.awaits_default(ref):
+        route = Route("embed", DEFAULT_REF, deployment.pool_for(None), known=False)
+    else:
+        spec = spec or await deployment.catalog.resolve(ref)
+        spec.embedding_output(template.output)
+        route = deployment.route("embed", spec)
+
+    async def draft(image: Image, key: str | None, stamp: int) -> Draft:
+        job_id = deployment.new_id(idempotency_key)
+        url = data = staged = None
+        if isinstance(image, str):
+            url = image.strip().encode(errors="backslashreplace").decode()
+            source = redact(url)
+            if len(url) > _LONGEST_URL:
+                raise InferqError("too_large", f"{source} is longer than {_LONGEST_URL:,} characters.")
+        else:
+            source, data = await _image_bytes(image, deployment.settings.max_image_bytes)
+            if len(data) > INLINE_INPUT_BYTES:
+                data, staged = None, await _stage(deployment, job_id, data)
+        name = None if key is None else file_name(key)
+        request = EmbedRequest(url, data, staged, name, stamp, template.reuse, template.output)
+        digest = None if idempotency_key is None else _digest(ref, dataclasses.replace(request, stamp=0))
+        return Draft(job_id, route, messages.encode(request), source, digest)
+
+    for chunk in _chunks(_paired(images, keys), _UNBROKEN_JOBS):
+        first = await deployment.jobs.stamp() if any(key is not None for _, key in chunk) else 0
+        rows = [(image, key, 0 if key is None else first + index) for index, (image, key) in enumerate(chunk)]
+        if all(isinstance(image, str) for image, _ in chunk):
+            yield [await draft(*row) for row in rows]
+        else:
+            for few in _chunks(rows, _FILES_AT_ONCE):
+                yield await asyncio.gather(*itertools.starmap(draft, few))
+
+
+async def infer_drafts(
+    deployment: Deployment,
+    model: str,
+    batches: Iterable[Inputs],
+    template: InferRequest,
+    idempotency_key: str | None = None,
+) -> AsyncIterator[list[Draft]]:
+    spec = await deployment.model(model)
+    route, limit = deployment.route("infer", spec), deployment.settings.max_request_bytes
+    tensors.check_outputs(spec, template.outputs, template.top_k)
+    drafts: list[Draft] = []
+    weight = 0
+    for inputs in batches:
+        if not isinstance(inputs, Mapping):
+            raise InferqError("bad_input", f"Inputs are a dict of name to array; given: {type(inputs).__name__}.")
+        job_id, arrays = deployment.new_id(idempotency_key), tensors.check_inputs(spec, inputs)
+        count = sum(map(tensors.weight, arrays.values()))
+        if count > limit:
+            raise InferqError(
+                "too_large", f"The inputs take {size(count)}; the limit is {size(limit)} (INFERQ_MAX_REQUEST_BYTES)."
+            )
+        packed = staged = None
+        try:
+            if count > INLINE_INPUT_BYTES:
+                staged = await _stage(deployment, job_id, await asyncio.to_thread(pack_all, arrays))
+            else:
+                packed = {name: tensors.pack(array) for name, array in arrays.items()}
+            request = InferRequest(packed, staged, template.outputs, template.top_k)
+            digest = None if idempotency_key is None else _digest(model, request)
+            drafts.append(Draft(job_id, route, messages.encode(request), digest=digest))
+        except UnicodeEncodeError as error:
+            raise InferqError("bad_input", f"A string among the inputs is not valid Unicode: {error.reason}.") from None
+        weight += count
+        if len(drafts) == JOBS_PER_CALL // 2 or weight > 16 * INLINE_INPUT_BYTES:
+            yield drafts
+            drafts, weight = [], 0
+    if drafts:
+        yield drafts
+
+
+def pack_all(arrays: tensors.Tensors) -> bytes:
+    """Tensors as they are staged in S3."""
+    packed: bytes = msgpack.packb({name: tensors.pack(array) for name, array in arrays.items()})
+    return packed
+
+
+async def _image_bytes(image: object, limit: int) -> tuple[str | None, bytes]:
+    def check(what: str, count: int) -> None:
+        if count > limit:
+            raise InferqError("too_large", f"{what} is over the limit of {size(limit)} (INFERQ_MAX_IMAGE_BYTES).")
+
+    def read(path: Path) -> tuple[str, bytes]:
+        name = printable(str(path), 300)
+        try:
+            check(name, path.stat().st_size)
+            with path.open("rb") as file:
+                data = file.read() if path.is_file() else file.read(limit + 1)
+        except OSError as error:
+            raise InferqError("bad_input", f"{name} cannot be read: {error.strerror}.") from None
+        check(name, len(data))
+        return name, data
+
+    if isinstance(image, os.PathLike):
+        return await asyncio.to_thread(read, Path(image))
+    if not isinstance(image, bytes | bytearray | memoryview):
+        raise InferqError("bad_input", f"An image is a URL, a Path or a file's bytes; given: {type(image).__name__}.")
+    check("The image", len(image))
+    return None, bytes(image)
+
+
+async def _stage(deployment: Deployment, job_id: str, data: bytes) -> str:
+    # Named by content, so that a repeat under an idempotency key can never replace the first job's input.
+    name = "input-" + await asyncio.to_thread(lambda: hashlib.sha256(data).hexdigest()[:32])
+    await deployment.jobs.note_staging([job_id], STAGING_SECONDS)
+    await deployment.storage.put(deployment.layout.staging(job_id) + name, data)
+    return name
+
+
+def _digest(model: str, request: messages.Request) -> str:
+    return hashlib.sha256(model.encode() + messages.encode(request)).hexdigest()[:24]
+
+
+def _paired(images: Iterable[Image], keys: Iterable[str | None] | None) -> Iterator[tuple[Image, str | None]]:
+    if keys is None:
+        return zip(images, itertools.repeat(None))
+    images, keys = list(images), list(keys)
+    if len(images) != len(keys):
+        raise InferqError("bad_input", f"There are {len(images):,} images but {len(keys):,} keys.")
+    return zip(images, keys, strict=True)
+
+
+def _chunks(items: Iterable[T], count: int) -> Iterator[Sequence[T]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, count)):
+        yield chunk

@@ -1,0 +1,64 @@
+"""Embeddings under the caller's own keys."""
+
+import asyncio
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from inferq import tensors
+from inferq.deployment import Connect
+from inferq.errors import InferqError
+from inferq.specs import ModelSpec
+from inferq.storage.layout import file_name
+from inferq.tensors import Array
+from inferq.text import printable
+
+
+class AsyncEmbeddings:
+    """`model` is a name, NAME:VERSION or an alias. Each version has keys of its own."""
+
+    def __init__(self, connect: Connect) -> None:
+        self._connect = connect
+
+    async def _locate(self, model: str, key: str, output: str | None) -> tuple[ModelSpec, str]:
+        deployment = self._connect()
+        spec = await deployment.model(model)
+        return spec, deployment.layout.by_key(spec.ref, file_name(key), spec.other_output(output))
+
+    async def get(self, model: str, key: str, *, output: str | None = None) -> Array:
+        """The stored array. If there is none, `unknown_key` names the versions that do hold the key."""
+        deployment = self._connect()
+        spec, uri = await self._locate(model, key, output)
+        if (data := await deployment.storage.get(uri)) is not None:
+            return tensors.from_npy(data)
+        refs = (await deployment.catalog.entry(spec.name)).refs
+        uris = [deployment.layout.by_key(ref, file_name(key), spec.other_output(output)) for ref in refs]
+        found = await asyncio.gather(*map(deployment.storage.head, uris))
+        holders = ", ".join(ref for ref, stored in zip(refs, found, strict=True) if stored)
+        hint = f" It is held by {holders}." if holders else ""
+        raise InferqError("unknown_key", f"{spec.ref} has no embedding under the key '{printable(key, 200)}'.{hint}")
+
+    async def put(self, model: str, key: str, array: ArrayLike, *, output: str | None = None) -> str:
+        """Stores an array of the model's shape as float32, in place of what was there. Answers its URI."""
+        deployment = self._connect()
+        spec, uri = await self._locate(model, key, output)
+        try:
+            with np.errstate(over="ignore"):
+                vector = np.asarray(array).astype(np.float32, casting="same_kind", order="C")
+        except (TypeError, ValueError):
+            raise InferqError("bad_input", "An embedding is an array of real numbers.") from None
+        if not tensors.fits(vector.shape, shape := spec.embedding_shape(output)):
+            expected, given = tensors.show_shape(shape), tensors.show_shape(vector.shape)
+            raise InferqError("bad_input", f"Embeddings of {spec.ref} have the shape {expected}; given: {given}.")
+        if not np.isfinite(vector).all():
+            raise InferqError("bad_input", "The embedding has values that are NaN, or too large for float32.")
+        await deployment.storage.put(uri, tensors.to_npy(vector), stamp=await deployment.jobs.stamp())
+        return uri
+
+    async def delete(self, model: str, key: str, *, output: str | None = None) -> bool:
+        """Answers whether there was anything to delete."""
+        storage = self._connect().storage
+        _, uri = await self._locate(model, key, output)
+        existed = await storage.head(uri) is not None
+        await storage.delete(uri)
+        return existed

@@ -1,0 +1,203 @@
+"""The handle on one job."""
+
+import asyncio
+import dataclasses
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import msgpack
+
+from inferq import records, tensors
+from inferq.deployment import Connect
+from inferq.errors import InferqError, WaitTimeout
+from inferq.jobstore.jobs import unknown_job
+from inferq.jobstore.submitter import Draft
+from inferq.records import JobStatus, Record
+
+T = TypeVar("T")
+J = TypeVar("J", bound="AsyncJob[Any]")
+
+_READ_AHEAD = 256
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    """The result of an upload. `models` has every NAME:VERSION that it added, this one first."""
+
+    name: str
+    version: int
+    models: tuple[str, ...]
+
+    @property
+    def ref(self) -> str:
+        return f"{self.name}:{self.version}"
+
+
+class AsyncJob(Generic[T]):
+    """A job by its id. It holds no connection, and any process can make one with `q.job(id)`."""
+
+    __slots__ = ("_connect", "_final", "_next", "id")
+
+    def __init__(self, connect: Connect, job_id: str) -> None:
+        self.id = job_id
+        self._connect = connect
+        self._final: bytes | None = None
+        self._next: AsyncJob[Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    @classmethod
+    def series(cls, connect: Connect, ids: Sequence[str]) -> "list[AsyncJob[T]]":
+        """Jobs that will likely be read in order, so that one round trip can fetch many of their records."""
+        jobs = [cls(connect, each) for each in ids]
+        for index in range(1, len(jobs)):
+            if index % _READ_AHEAD:
+                jobs[index - 1]._next = jobs[index]
+        return jobs
+
+    async def _read(self) -> bytes:
+        raw = self._final or await self._connect().jobs.read(self.id)
+        if raw is None:
+            raise unknown_job(self.id)
+        if records.is_final(raw):
+            self._final = raw
+        return raw
+
+    async def status(self) -> JobStatus:
+        """Where the job stands now."""
+        status = Record(await self._read()).status()
+        if status.state != "queued":
+            return status
+        deployment = self._connect()
+        if any(status.pool in worker.pools for worker in await deployment.leases.workers()):
+            return status
+        option = "" if status.pool == "default" else f" --pool {status.pool}"
+        note = f"No live worker serves the pool {status.pool}. Start one with `inferq worker{option}`."
+        return dataclasses.replace(status, note=note)
+
+    async def wait(self, timeout: float | None = None) -> JobStatus:
+        """The final status, whatever it is. Raises WaitTimeout if the job has not ended in time."""
+        return (await self._ended(timeout)).status()
+
+    async def _ended(self, timeout: float | None) -> Record:
+        if self._final is None:
+            deployment = self._connect()
+            ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            ahead, job = {self.id: self}, self._next
+            while job is not None and job._final is None:
+                ahead[job.id], job = job, job._next
+
+            def listen(job_id: str, raw: bytes | None) -> None:
+                ahead[job_id]._final = raw
+                if job_id == self.id and not ended.done():
+                    ended.set_result(None)
+
+            try:
+                with deployment.watcher.watching(list(ahead), listen):
+                    async with asyncio.timeout(timeout):
+                        await ended
+            except TimeoutError:
+                status = await self.status()
+                if not status.done:
+                    message = f"Job {self.id} is still {status.state} after {timeout:g} s. {status.note or ''}"
+                    raise WaitTimeout("timeout", message.strip()) from None
+        if self._final is None:
+            raise unknown_job(self.id)
+        return Record(self._final)
+
+    async def result(self, timeout: float | None = None) -> T:
+        """The job's output. Raises JobFailed if it failed or was cancelled, and WaitTimeout if it has not ended."""
+        record = await self._ended(timeout)
+        value: T | None = _inline_value(record)
+        if value is not None:
+            return value
+        result = record.result()
+        uri = result.get("copy") or result["uri"]
+        data = await self._connect().storage.get(uri)
+        if data is None:
+            raise InferqError("unknown_key", f"The output of job {self.id} has been removed from {uri}.")
+        stored: T = await asyncio.to_thread(_stored_value, record, data)
+        return stored
+
+    def result_at_hand(self) -> T | None:
+        """The output, if having it takes no waiting."""
+        return None if self._final is None else _inline_value(Record(self._final))
+
+    async def cancel(self) -> bool:
+        """Ends the job as `cancelled`. Answers False if it had already ended otherwise."""
+        await self._read()
+        await self._connect().jobs.cancel([self.id])
+        return Record(await self._read()).state == "cancelled"
+
+    async def forget(self) -> None:
+        """Drops a finished job's record now, not when it expires. Embeddings in S3 stay."""
+        if not await self._connect().jobs.forget(self.id):
+            raise InferqError("conflict", f"Job {self.id} has not ended. Cancel it, or wait for it, first.")
+        self._final = None
+
+    async def retry(self) -> "AsyncJob[T]":
+        """Submits a failed job's request again, as a new job with the same model version."""
+        deployment, status = self._connect(), await self.status()
+        request = await deployment.jobs.request_of(self.id)
+        if status.state != "failed" or request is None:
+            raise InferqError("conflict", f"Job {self.id} is {status.state}; only a job that failed can be retried.")
+        if status.kind == "upload":
+            route = deployment.upload_route(status.model)
+        else:
+            route = deployment.route(status.kind, await deployment.model(status.model))
+        draft = Draft(deployment.new_id(), route, request, status.source)
+        before, after = map(deployment.layout.staging, (self.id, draft.id))
+        if staged := [each.uri async for each in deployment.storage.objects(before)]:
+            await deployment.jobs.note_staging([draft.id], deployment.settings.record_seconds + 3600)
+            await asyncio.gather(*(deployment.storage.copy(uri, after + uri.removeprefix(before)) for uri in staged))
+        await deployment.submitter.submit([draft])
+        return AsyncJob(self._connect, draft.id)
+
+
+def _inline_value(record: Record) -> Any:
+    result = record.result()
+    if "npy" in result:
+        return tensors.from_npy(records.untag(result["npy"]))
+    if "outputs" in result:
+        return {
+            name: tensors.unpack((each["datatype"], each["shape"], records.untag(each["data"])))
+            for name, each in result["outputs"].items()
+        }
+    return Uploaded(result["name"], result["version"], tuple(result["models"])) if record.kind == "upload" else None
+
+
+def _stored_value(record: Record, data: bytes) -> Any:
+    if record.kind == "embed":
+        return tensors.from_npy(data)
+    return {name: tensors.unpack(packed) for name, packed in msgpack.unpackb(data).items()}
+
+
+async def ending(connect: Connect, jobs: Iterable[J], timeout: float | None) -> AsyncIterator[list[J]]:
+    """The jobs as they end, a few at a time."""
+    waiting: dict[str, list[J]] = defaultdict(list)
+    ready: list[J] = []
+    for job in jobs:
+        (ready if job._final else waiting[job.id]).append(job)
+    news = asyncio.Event()
+    deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+
+    def listen(job_id: str, raw: bytes | None) -> None:
+        for job in waiting.pop(job_id):
+            job._final = raw
+            ready.append(job)
+        news.set()
+
+    with connect().watcher.watching(list(waiting), listen):
+        while waiting or ready:
+            if not ready:
+                news.clear()
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        await news.wait()
+                except TimeoutError:
+                    raise WaitTimeout("timeout", f"{len(waiting):,} jobs have not ended after {timeout:g} s.") from None
+            batch, ready[:] = ready[:], []
+            yield batch
