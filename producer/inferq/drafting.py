@@ -85,7 +85,7 @@ async def embed_drafts(
             if len(data) > INLINE_INPUT_BYTES:
                 data, staged = None, await _stage(deployment, job_id, data)
         name = None if key is None else file_name(key)
-        request = EmbedRequest(url, data, staged, name, stamp, template.reuse, template.output)
+        request = EmbedRequest(url, data, staged, name, stamp, template.reuse, template.output, None if url else source)
         digest = None if idempotency_key is None else _digest(ref, dataclasses.replace(request, stamp=0))
         return Draft(job_id, route, messages.encode(request), source, digest)
 

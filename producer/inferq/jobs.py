@@ -72,7 +72,7 @@ class AsyncJob(Generic[T]):
         if status.state != "queued":
             return status
         deployment = self._connect()
-        if any(status.pool in worker.pools for worker in await deployment.leases.workers()):
+        if any(worker.health == "ok" and status.pool in worker.pools for worker in await deployment.leases.workers()):
             return status
         option = "" if status.pool == "default" else f" --pool {status.pool}"
         note = f"No live worker serves the pool {status.pool}. Start one with `inferq worker{option}`."

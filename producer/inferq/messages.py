@@ -20,7 +20,7 @@ Kind = Literal["embed", "infer", "upload", "shard"]
 
 @dataclass(frozen=True)
 class EmbedRequest:
-    """The image is at `url`, in `data`, or staged in S3 under the name `staged`."""
+    """The image is at `url`, in `data`, or staged in S3 under the name `staged`. Messages call it `name`."""
 
     url: str | None = None
     data: bytes | None = None
@@ -29,6 +29,7 @@ class EmbedRequest:
     stamp: int = 0
     reuse: bool = True
     output: str | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,9 @@ Fate = Literal["crash", "hang"]
 class ModelCounts(Frozen):
     """What one worker has done with one model since it started."""
 
-    succeeded: int = 0
-    failed: int = 0
-    batches: int = 0
-    rows: int = 0
-    seconds: float = 0
+    outcomes: dict[str, int] = {}
+    stage_seconds: dict[str, float] = {}
+    batch_sizes: dict[int, int] = {}
 
 
 class WorkerReport(Frozen):
@@ -36,9 +34,9 @@ class WorkerReport(Frozen):
     per_second: float = 0
     busy: float = 0
     memory_bytes: int = 0
+    device_memory_bytes: int | None = None
     output_allow: tuple[str, ...] = ()
     counts: dict[str, ModelCounts] = {}
-    metrics: str = ""
 
 
 class Ending(NamedTuple):
@@ -55,6 +53,7 @@ class Leases:
         self._settings = link.settings
         self.settle = Coalescer(self._settle)
         """Ends a job (answering whether it counted), or, given its name, a lease."""
+        self._holds: Coalescer[dict[str, str | None], int] = Coalescer(lambda asked: link.run("holds", asked=asked))
 
     async def _settle(self, items: list[Ending | str]) -> list[bool]:
         jobs = [item._asdict() for item in items if isinstance(item, Ending)]
@@ -63,7 +62,8 @@ class Leases:
         return [isinstance(item, str) or bool(next(closed)) for item in items]
 
     async def holds(self, lease: str, work: str, alone: str | None = None) -> bool:
-        return bool(await self._link.run("holds", lease=lease, work=work, alone=alone))
+        """Whether the lease stands and the job or part `work` is open. `alone` names what now runs by itself."""
+        return bool(await self._holds({"lease": lease, "work": work, "alone": alone}))
 
     async def beat(self, report: WorkerReport, leases: Sequence[str], private: str | None) -> tuple[bool, list[str]]:
         """Answers whether Redis is short of memory, and which of the leases are lost."""

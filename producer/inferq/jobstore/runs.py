@@ -1,5 +1,8 @@
 """The live state of bulk runs. Their lasting state lies with their output."""
 
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,7 +46,7 @@ class RunStore:
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    async def step(self, step: str, run: str, attempt: str | None, **values: object) -> int:
+    async def step(self, step: str, run: str, attempt: str | None, **values: Any) -> int:
         """One of the steps in lua/run.lua. Answers 0 if the attempt is over."""
         settings = self._link.settings
         answer: int = await self._link.run(
@@ -66,6 +69,22 @@ class RunStore:
         fields = ["code", error.code, "message", error.message] if error else None
         return bool(await self.step("stop", run, attempt, state=state, fields=fields))
 
+    @contextlib.asynccontextmanager
+    async def attending(self, run: str, attempt: str) -> AsyncIterator[None]:
+        """Keeps the run from counting as abandoned by its client."""
+
+        async def attend() -> None:
+            while True:
+                with contextlib.suppress(InferqError):
+                    await self.step("attend", run, attempt)
+                await asyncio.sleep(CLIENT_PATIENCE / 8)
+
+        task = asyncio.create_task(attend())
+        try:
+            yield
+        finally:
+            task.cancel()
+
     async def progress(self, run: str) -> Progress:
         found = await self._link.do("HGETALL", (keys.RUN + run).encode(errors="replace"))
         if not found:
@@ -86,6 +105,9 @@ class RunStore:
 
     async def open_parts(self, attempt: str) -> int:
         return int(await self._link.do("SCARD", keys.PARTS + attempt))
+
+    async def is_open(self, attempt: str, part: int) -> bool:
+        return bool(await self._link.do("SISMEMBER", keys.PARTS + attempt, part))
 
     async def latest(self, limit: int) -> list[Progress]:
         found = []

@@ -7,7 +7,7 @@ for index = #leases, 1, -1 do
     if a.seconds then call('ZADD', LEASES, now + a.seconds, lease) else release(lease, a.fate) end
   end
 end
-if not a.seconds then
+if not a.seconds and a.fate ~= 'hang' then
   call('DEL', WORKER .. a.worker)
   call('ZREM', WORKERS, a.worker)
 elseif a.report then

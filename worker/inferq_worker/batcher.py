@@ -1,0 +1,180 @@
+"""Threads that work through items in batches: jobs before bulk rows, and only like with like."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from inferq.coalescer import settle
+from inferq_worker.delivery import Item
+
+P = TypeVar("P")
+R = TypeVar("R")
+
+
+class Watch:
+    """Knows what each thread is in the middle of, and since when."""
+
+    def __init__(self) -> None:
+        self._running: dict[int, tuple[float, Sequence[Item]]] = {}
+
+    @contextlib.contextmanager
+    def running(self, items: Sequence[Item]) -> Iterator[None]:
+        thread = threading.get_ident()
+        self._running[thread] = time.monotonic(), items
+        try:
+            yield
+        finally:
+            del self._running[thread]
+
+    def overdue(self, seconds: float) -> list[Sequence[Item]]:
+        return [items for since, items in list(self._running.values()) if time.monotonic() - since > seconds]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A batch has at most `rows` rows, and no more than take about `seconds`. It waits up to `delay` to fill."""
+
+    threads: int
+    rows: int
+    seconds: float
+    delay: float = 0
+
+
+@dataclass(slots=True)
+class _Entry(Generic[P, R]):
+    item: Item
+    payload: P
+    rows: int
+    future: asyncio.Future[R]
+    since: float
+
+
+class Batcher(Generic[P, R]):
+    """`work` gets the payloads of a batch and answers for each; an exception in place of an answer fails one item.
+
+    If `work` itself raises, the batch is halved until the guilty item is alone. With `together=False` a thread
+    still takes a batch at a time, which saves wake-ups, but gives `work` one payload per call.
+    """
+
+    def __init__(
+        self,
+        stage: str,
+        work: Callable[[list[P]], Sequence[R | Exception]],
+        shape: Shape,
+        watch: Watch,
+        *,
+        together: bool = True,
+    ) -> None:
+        self._stage = stage
+        self._work = work
+        self._watch = watch
+        self._together = together
+        self._loop = asyncio.get_running_loop()
+        self._changed = threading.Condition(threading.Lock())
+        self._queues: tuple[dict[Hashable, deque[_Entry[P, R]]], ...] = ({}, {})
+        self._signalled = self._closed = False
+        self._most_rows = shape.rows
+        self.shape = shape
+        self.row_seconds: float | None = None
+        self.busy_seconds = 0.0
+        self.batch_sizes: Counter[int] = Counter()
+        for _ in range(shape.threads):
+            threading.Thread(target=self._serve, name=stage, daemon=True).start()
+
+    @property
+    def rows(self) -> int:
+        """The size of batch that it now aims for."""
+        return max(1, min(self._most_rows, int(self.shape.seconds / (self.row_seconds or self.shape.seconds))))
+
+    def submit(self, item: Item, payload: P, key: Hashable = None, rows: int = 1) -> asyncio.Future[R]:
+        """Only items with equal `key` share a batch."""
+        future: asyncio.Future[R] = self._loop.create_future()
+        entry = _Entry(item, payload, rows, future, time.monotonic())
+        with self._changed:
+            self._queues[item.delivery.bulk].setdefault(key, deque()).append(entry)
+        if not self._signalled:
+            # Threads are woken once this turn of the loop is over, when all that arrived together is queued.
+            self._signalled = True
+            self._loop.call_soon(self._signal)
+        return future
+
+    def _signal(self) -> None:
+        self._signalled = False
+        with self._changed:
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _serve(self) -> None:
+        while (batch := self._next()) is not None:
+            if self._together:
+                answers = self._run(batch) if batch else []
+            else:
+                answers = [answer for entry in batch for answer in self._run([entry])]
+            self._loop.call_soon_threadsafe(_answer, batch, answers)
+            del batch, answers
+
+    def _next(self) -> list[_Entry[P, R]] | None:
+        with self._changed:
+            while not self._closed:
+                queues = self._queues[0] or self._queues[1]
+                if not queues:
+                    self._changed.wait()
+                    continue
+                key, queue = next(iter(queues.items()))
+                most = self.rows if self._together else min(self.rows, -(-len(queue) // self.shape.threads))
+                if self.shape.delay and len(queue) < self._most_rows and len(queues) == 1:
+                    wait = queue[0].since + self.shape.delay - time.monotonic()
+                    if wait > 0 and sum(entry.rows for entry in queue) < self._most_rows:
+                        self._changed.wait(wait)
+                        continue
+                    most = self._most_rows
+                batch, rows = [], 0
+                while queue and (not batch or rows + queue[0].rows <= most):
+                    if not (entry := queue.popleft()).future.done():
+                        batch.append(entry)
+                        rows += entry.rows
+                del queues[key]
+                if queue:
+                    queues[key] = queue
+                if any(self._queues):
+                    self._changed.notify()
+                return batch
+        return None
+
+    def _run(self, batch: list[_Entry[P, R]]) -> list[R | Exception]:
+        rows, started = sum(entry.rows for entry in batch), time.perf_counter()
+        try:
+            with self._watch.running([entry.item for entry in batch]):
+                answers = list(self._work([entry.payload for entry in batch]))
+        except Exception as error:
+            if len(batch) == 1:
+                return [error]
+            answers = self._run(batch[: len(batch) // 2]) + self._run(batch[len(batch) // 2 :])
+            if not any(isinstance(answer, Exception) for answer in answers):
+                # No item was at fault, so the size was: the device ran out of memory.
+                self._most_rows = max(1, min(self._most_rows, rows // 2))
+            return answers
+        seconds = time.perf_counter() - started
+        each = seconds / max(rows, 1)
+        self.row_seconds = each if self.row_seconds is None else 0.75 * self.row_seconds + 0.25 * each
+        self.busy_seconds += seconds
+        if self._together:
+            self.batch_sizes[rows] += 1
+        for entry in batch:
+            entry.item.spent(self._stage, each * entry.rows)
+            entry.item.batch_size = rows
+        return answers
+
+
+def _answer(batch: list[_Entry[P, R]], answers: list[R | Exception]) -> None:
+    for entry, answer in zip(batch, answers, strict=True):
+        settle(entry.future, answer)

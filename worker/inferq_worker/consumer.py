@@ -1,0 +1,106 @@
+"""The Celery side of a worker. Its tasks hand each message to the event loop, so none holds a thread."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+from celery import Task, bootsteps
+from kombu import Queue
+
+from inferq import messages
+from inferq.errors import InferqError
+from inferq.jobstore import keys
+from inferq.specs import check_format, split_ref
+from inferq_worker import transport
+from inferq_worker.app import make_app
+from inferq_worker.backlog import Room
+from inferq_worker.context import Context
+from inferq_worker.delivery import Delivery, Taken
+from inferq_worker.events import Events
+from inferq_worker.handlers import Handlers, malformed
+
+_KINDS = {messages.task_name(kind): kind for kind in messages.REQUESTS}
+
+
+class Consumer:
+    """Apart from the constructor, this runs on Celery's thread."""
+
+    def __init__(self, context: Context, handlers: Handlers, events: Events) -> None:
+        self._context = context
+        self._handlers = handlers
+        self._events = events
+        self._loop = asyncio.get_running_loop()
+        self.name = context.name
+        self.pools = context.assignment.pools
+        self.lease_seconds = context.settings.lease_seconds
+        self.record_fields = json.dumps({"worker": self.name, "device": context.assignment.device})[1:-1]
+        self.last_look: float | None = None
+
+    def room(self) -> Room:
+        self.last_look = time.monotonic()
+        return self._context.backlog.room()
+
+    def check(self, message: Any) -> None:
+        """Refuses what Celery would drop with its whole body, secrets and all, in the log."""
+        headers = message["headers"]
+        if "inferq_format" not in headers:
+            raise InferqError("bad_input", "The message was not written by an inferq client.")
+        check_format(headers["inferq_format"], "The job's message", messages.FORMAT)
+        if headers["task"] not in _KINDS:
+            raise InferqError("bad_input", "The job is of a kind that this worker does not know. Upgrade inferq.")
+
+    def refuse(self, taken: Taken, error: Exception) -> None:
+        cause = error if isinstance(error, InferqError) else malformed(error)
+        self._loop.call_soon_threadsafe(self._context.spawn, self._handlers.refuse(taken, cause))
+
+    def _receive(self, message: Any, *_: object, **__: object) -> None:
+        headers, context = message.headers, self._context
+        taken: Taken = message.properties[transport.TAKEN]
+        try:
+            (requests,), options, _ = msgpack.unpackb(message.body)
+            kind, model = _KINDS[headers["task"]], options["model"]
+            split_ref(model)
+            named = dict(zip([taken.part] if kind == "shard" else headers["inferq_jobs"].split(), requests, strict=True))
+            wanted = named if kind == "shard" else {each: named[each] for each in taken.open_jobs}
+            history = headers["inferq_history"].split()
+            delivery = Delivery(context, context.backlog, taken, headers["id"], kind, model, history, wanted)
+        except Exception as error:
+            self.refuse(taken, malformed(error))
+        else:
+            self._loop.call_soon_threadsafe(self._handlers.start, delivery)
+
+    def run(self) -> None:
+        """Consumes until the process ends."""
+        settings, receive, events = self._context.settings, self._receive, self._events
+        app = make_app(settings, intake=self)
+        sentinel = (settings.redis_url or "").startswith("sentinel://")
+        app.conf.update(
+            broker_transport=transport.SentinelTransport if sentinel else transport.Transport,
+            task_queues=[Queue(keys.QUEUE + pool) for pool in self.pools],
+        )
+
+        class Handed(Task):  # type: ignore[misc]
+            def start_strategy(self, *_: object, **__: object) -> Callable[..., None]:
+                return receive
+
+        class Reporting(bootsteps.StartStopStep):  # type: ignore[misc]
+            requires = ("celery.worker.consumer.events:Events",)
+            timer = None
+
+            def start(self, consumer: Any) -> None:
+                self.timer = consumer.timer.call_repeatedly(0.25, lambda: events.flush(consumer.event_dispatcher))
+
+            def stop(self, consumer: Any) -> None:
+                if self.timer:
+                    self.timer.cancel()
+
+        for name in _KINDS:
+            app.register_task(type(name, (Handed,), {"name": name})())
+        app.steps["consumer"].add(Reporting)
+        app.set_default()
+        app.WorkController(
+            hostname=self.name, pool_cls="solo", concurrency=self._context.cores, without_mingle=True, without_gossip=True
+        ).start()

@@ -1,0 +1,66 @@
+"""All that the handlers of messages share."""
+
+import asyncio
+import math
+from collections.abc import Coroutine
+from typing import Any
+
+from inferq.deployment import Deployment
+from inferq.errors import InferqError
+from inferq.settings import Settings
+from inferq.specs import ModelSpec
+from inferq.storage.fast import FastStorage
+from inferq_models.runner import Device
+from inferq_worker import publish
+from inferq_worker.backlog import Backlog
+from inferq_worker.batcher import Watch
+from inferq_worker.devices import Assignment
+from inferq_worker.loaded import LoadedModels
+from inferq_worker.pipeline import Pipeline
+from inferq_worker.slots import Slots
+from inferq_worker.stats import Stats
+
+_STAGED_BYTES = 128 << 20
+
+
+class Context(Deployment):
+    """A worker never gives up on Redis or S3: its jobs wait until they are back."""
+
+    def __init__(self, settings: Settings, assignment: Assignment) -> None:
+        super().__init__(settings, math.inf, FastStorage)
+        self._loop = asyncio.get_running_loop()
+        self._background: set[asyncio.Task[Any]] = set()
+        self.assignment = assignment
+        self.name = assignment.name
+        self.cores = assignment.cores
+        self.watch = Watch()
+        self.stats = Stats()
+        self.backlog = Backlog(self.cores, lambda: self.spawn(self.leases.wake(self.name)))
+        budget = settings.model_memory_bytes or assignment.memory_bytes // 2
+        self.models = LoadedModels(self, self.spec, Device(assignment.provider, self.cores), budget, self.watch)
+        self.pipeline = Pipeline(self, self.models, self.cores, self.watch, self.stats)
+        self.publisher = publish.Publisher(self, self.cores)
+        self.staged_inputs = Slots(lambda: _STAGED_BYTES)
+        self.computing: dict[str, asyncio.Future[bytes | None]] = {}
+        """The embeddings that jobs are computing now, by their URI."""
+        self.redis_is_short = False
+
+    def spawn(self, coroutine: Coroutine[Any, Any, object]) -> None:
+        task = self._loop.create_task(coroutine)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    async def spec(self, ref: str) -> ModelSpec:
+        """Resolves a model. Jobs may name the default one before it exists, and then it is added here."""
+        if model := self.models.served.get(ref):
+            return model.spec
+        if spec := await self.catalog.find(ref):
+            return spec
+        if not await self.awaits_default(ref):
+            return await self.catalog.resolve(ref)
+        try:
+            await self.publisher.add_default()
+        except InferqError as error:
+            if error.code != "conflict":
+                raise
+        return await self.added_default()

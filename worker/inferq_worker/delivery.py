@@ -1,0 +1,127 @@
+"""A message that this worker holds under a lease, and the items (jobs or rows) in it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from inferq.deployment import Deployment
+from inferq.messages import Kind
+from inferq.storage.s3 import ABSENT, Superseded
+from inferq_worker.backlog import Backlog
+
+
+class Abandoned(Exception):
+    """The work is no longer this worker's: its lease was lost, or it has ended some other way."""
+
+
+@dataclass(frozen=True)
+class Taken:
+    """What lua/take.lua answers. `open_jobs` leaves out the message's jobs that have ended."""
+
+    lease: str
+    time: float
+    open_jobs: Sequence[str]
+    part: str
+    size: int
+
+
+@dataclass(eq=False)
+class Delivery:
+    """`history` has an entry for each worker that was lost while holding the message; see lua/common.lua."""
+
+    deployment: Deployment
+    backlog: Backlog
+    taken: Taken
+    id: str
+    kind: Kind
+    model: str
+    history: Sequence[str]
+    requests: dict[str, bytes]
+    began: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.lease = self.taken.lease
+        self.part = self.taken.part
+        self.redelivered = bool(self.history)
+        self._opening = self.bulk = self.kind == "shard"
+        # Counted at once, on Celery's thread, which is about to ask whether there is room for another.
+        self._reserved = 0 if self.bulk else len(self.requests)
+        self.backlog.activate(self.model, self.bulk, self._reserved)
+        self.backlog.add(opening=self.bulk, jobs=len(self.requests), bytes=self.taken.size)
+
+    def opened(self) -> None:
+        if self._opening:
+            self._opening = False
+            self.backlog.add(opening=-1)
+
+    def close(self) -> None:
+        self.opened()
+        self.backlog.activate(self.model, self.bulk, -self._reserved)
+        self.backlog.add(jobs=-len(self.requests), bytes=-self.taken.size)
+
+    def item(self, item_id: str) -> "Item":
+        reserved = self._reserved > 0
+        self._reserved -= reserved
+        return Item(self, item_id, reserved)
+
+    def now(self) -> float:
+        """The time by Redis's clock."""
+        return self.taken.time + time.monotonic() - self.began
+
+    async def put(self, uri: str, data: bytes, *, work: str, stamp: int = 0) -> None:
+        """Writes an object that others may write too, unless theirs has a later `stamp`.
+
+        The object is looked at before the lease is, and the write is conditional on what was seen. So however long
+        this worker is frozen between any two steps, it cannot replace what its successor wrote.
+        """
+        storage, expect = self.deployment.storage, ABSENT
+        while await self.deployment.leases.holds(self.lease, work):
+            try:
+                return await storage.put(uri, data, stamp=stamp, expect=expect)
+            except Superseded:
+                found = await storage.head(uri)
+                if found and found.stamp > stamp > 0:
+                    return None
+                expect = found.etag if found else ABSENT
+        raise Abandoned
+
+
+class Item:
+    """One job, or one row of a shard, on its way through the stages. It is in the backlog while entered."""
+
+    __slots__ = ("_counted", "batch_size", "delivery", "id", "parked", "provider", "reused", "timings")
+
+    def __init__(self, delivery: Delivery, item_id: str, counted: bool) -> None:
+        self.delivery = delivery
+        self.id = item_id
+        self.timings: dict[str, float] = {}
+        self.batch_size: int | None = None
+        self.provider: str | None = None
+        self.reused = False
+        self.parked = False
+        self._counted = counted
+
+    def _count(self, counted: bool) -> None:
+        if counted != self._counted:
+            self._counted = counted
+            self.delivery.backlog.activate(self.delivery.model, self.delivery.bulk, 1 if counted else -1)
+
+    def park(self) -> None:
+        """Says that the item waits for something slow, and uses none of the worker's stages meanwhile."""
+        self.parked = True
+        self._count(False)
+
+    def unpark(self) -> None:
+        self.parked = False
+        self._count(True)
+
+    def __enter__(self) -> "Item":
+        self._count(True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.parked = False
+        self._count(False)
+
+    def spent(self, stage: str, seconds: float) -> None:
+        self.timings[stage] = self.timings.get(stage, 0) + seconds

@@ -1,0 +1,92 @@
+"""Shares this machine's cores, memory and GPUs among worker processes."""
+
+import contextlib
+import math
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from inferq.jobstore.leases import WorkerReport
+from inferq.settings import DEFAULT_POOL
+from inferq.specs import Frozen
+
+Provider = Literal["cpu", "cuda", "tensorrt"]
+
+_CORES_PER_PROCESS = 4  # about as many as one interpreter can keep busy with decoding
+_PROVIDER_NAMES = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
+
+
+class Assignment(Frozen):
+    """What one worker process is given. A `private` pool belongs to the command that started it."""
+
+    name: str
+    cores: int
+    memory_bytes: int
+    pools: tuple[str, ...] = (DEFAULT_POOL,)
+    private: str | None = None
+    device: str = "cpu"
+    provider: Provider = "cpu"
+
+    @property
+    def provider_name(self) -> str:
+        return _PROVIDER_NAMES[self.provider]
+
+    def report(self, pid: int) -> WorkerReport:
+        return WorkerReport(
+            name=self.name, pid=pid, device=self.device, provider=self.provider_name, cores=self.cores, pools=self.pools
+        )
+
+
+def memory_in_use(assignment: Assignment) -> int | None:
+    return None
+
+
+def _cgroup_values(root: Path, membership: Path, controller: str, name: str) -> list[list[str]]:
+    """The words of one control file, for this process's group and each group above it."""
+    found = []
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controller in controllers.split(","):
+                for folder in (Path(group), *Path(group).parents):
+                    with contextlib.suppress(OSError):
+                        found.append((root / controller / str(folder).lstrip("/") / name).read_text().split())
+    return found
+
+
+def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The cores that this process may run on, held to its container's CPU limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas, periods = (_cgroup_values(root, membership, "cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+    limits = [*_cgroup_values(root, membership, "", "cpu.max"), *(q + p for q, p in zip(quotas, periods, strict=False))]
+    return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in limits if quota.isdecimal())])
+
+
+def usable_memory(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    files = (("", "memory.max"), ("memory", "memory.limit_in_bytes"))
+    limits = [words[0] for file in files for words in _cgroup_values(root, membership, *file)]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def shares(total: int, count: int) -> list[int]:
+    return [max(1, total // count + (index < total % count)) for index in range(count)]
+
+
+def plan(count: int | None, pools: Sequence[str], private: str | None = None) -> list[Assignment]:
+    """One assignment for each process. With no `count`, there are as many as the cores call for."""
+    cores = usable_cores()
+    count = math.ceil(cores / _CORES_PER_PROCESS) if count is None else count
+    return [
+        Assignment(
+            name=f"cpu-{os.getpid()}-{index}@{socket.gethostname()}",
+            cores=share,
+            memory_bytes=usable_memory() // count,
+            pools=tuple(pools),
+            private=private,
+        )
+        for index, share in enumerate(shares(cores, count))
+    ]

@@ -1,0 +1,163 @@
+"""Takes each delivery through its work, records how its jobs ended, and gives up its lease."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from inferq import messages, records
+from inferq.errors import InferqError
+from inferq.jobstore.leases import Ending
+from inferq.messages import EmbedRequest, InferRequest, ShardRequest, UploadRequest
+from inferq.text import printable
+from inferq_worker import embed, infer, isolation
+from inferq_worker.context import Context
+from inferq_worker.delivery import Abandoned, Delivery, Item, Taken
+from inferq_worker.events import Events
+
+log = logging.getLogger(__name__)
+
+
+class Handlers:
+    """All methods run on the event loop."""
+
+    def __init__(self, context: Context, events: Events) -> None:
+        self._context = context
+        self._events = events
+        self.tasks: dict[Delivery, asyncio.Task[None]] = {}
+        self.left_to_blame: set[Delivery] = set()
+
+    def start(self, delivery: Delivery) -> None:
+        self.tasks[delivery] = task = asyncio.create_task(self._handle(delivery))
+        task.add_done_callback(lambda _: self._finish(delivery))
+
+    def _finish(self, delivery: Delivery) -> None:
+        del self.tasks[delivery]
+        delivery.close()
+        if delivery not in self.left_to_blame:
+            self._context.leases.settle(delivery.lease)
+
+    async def _handle(self, delivery: Delivery) -> None:
+        self._events.started(delivery)
+        if delivery.bulk:
+            failures = await self._shard(delivery)
+        elif len(delivery.requests) == 1:
+            failures = await self._job(delivery.item(*delivery.requests))
+        else:
+            failures = sum(await asyncio.gather(*(self._job(delivery.item(each)) for each in delivery.requests)))
+        self._events.ended(delivery, failures)
+
+    async def _job(self, item: Item) -> int:
+        """Answers 1 if the job failed."""
+        try:
+            result = await self._context.pipeline.process(item, lambda: self._work(item))
+        except Abandoned:
+            return 0
+        except InferqError as error:
+            await self.end(item, error)
+            return 1
+        await self.end(item, result)
+        return 0
+
+    async def _work(self, item: Item) -> Mapping[str, Any]:
+        context, delivery = self._context, item.delivery
+        request = _decode(delivery, item.id)
+        try:
+            if isinstance(request, EmbedRequest):
+                return await embed.run(context, item, request)
+            if isinstance(request, InferRequest):
+                return await infer.run(context, item, request)
+            assert isinstance(request, UploadRequest)
+            return await context.publisher.run(item, request)
+        except (InferqError, Abandoned):
+            raise
+        except Exception as error:
+            raise _unexpected(error, item.id) from None
+
+    async def end(self, item: Item, outcome: Mapping[str, Any] | InferqError) -> None:
+        context, delivery = self._context, item.delivery
+        state, head = records.final_head(
+            outcome,
+            started_at=delivery.taken.time,
+            finished_at=round(delivery.now(), 6),
+            timings={stage: round(seconds, 6) for stage, seconds in item.timings.items()},
+            attempts=isolation.attempts(item),
+            reused=item.reused,
+            batch_size=item.batch_size if item.provider else None,
+            worker=context.name,
+            device=context.assignment.device,
+            provider=item.provider or context.assignment.provider_name,
+        )
+        failed = outcome if isinstance(outcome, InferqError) else None
+        request = delivery.requests[item.id] if failed else None
+        if await context.leases.settle(Ending(delivery.lease, item.id, state, head, request)) and failed:
+            log.warning("Job %s failed with %s: %s", item.id, failed.code, failed, extra={"job": item.id})
+            self._events.failed(delivery, item.id, failed)
+
+    async def _shard(self, delivery: Delivery) -> int:
+        context, run = self._context, None
+        try:
+            # Imported here, since a worker that sees no bulk run can do without pyarrow.
+            shards = await asyncio.to_thread(_import_shards)
+            request = _decode(delivery, delivery.part)
+            assert isinstance(request, ShardRequest)
+            run = request.run
+            await shards.run(context, delivery, request)
+        except Abandoned:
+            pass
+        except Exception as error:
+            failure = error if isinstance(error, InferqError) else _unexpected(error, delivery.part)
+            log.error("Run %s failed with %s: %s", run, failure.code, failure)
+            self._events.failed(delivery, delivery.id, failure)
+            await self._fail_run(delivery.taken, failure)
+            return 1
+        return 0
+
+    async def _fail_run(self, taken: Taken, error: InferqError) -> None:
+        context, attempt = self._context, taken.part.partition("/")[0]
+        if await context.leases.holds(taken.lease, taken.part):
+            for run in await context.runs.latest(1 << 30):
+                if run.attempt == attempt:
+                    await context.runs.stop(run.id, attempt, "failed", error)
+
+    async def refuse(self, taken: Taken, error: InferqError) -> None:
+        """Fails all that is in a message which cannot be read."""
+        log.error("Refused a message with the jobs [%s]: %s", " ".join(taken.open_jobs), error)
+        leases = self._context.leases
+        state, head = records.final_head(error, finished_at=time.time(), worker=self._context.name)
+        await asyncio.gather(*(leases.settle(Ending(taken.lease, each, state, head, None)) for each in taken.open_jobs))
+        if taken.part:
+            await self._fail_run(taken, error)
+        await leases.settle(taken.lease)
+
+    async def cancel(self, deliveries: list[Delivery], seconds: float) -> None:
+        """Stops work on these, giving them `seconds` to save what they can."""
+        tasks = [self.tasks[delivery] for delivery in deliveries if delivery in self.tasks]
+        for task in tasks:
+            task.cancel()
+        with contextlib.suppress(ValueError):
+            await asyncio.wait(tasks, timeout=seconds)
+
+
+def _import_shards() -> Any:
+    from inferq_worker import shards
+
+    return shards
+
+
+def _decode(delivery: Delivery, name: str) -> messages.Request:
+    try:
+        return messages.decode(delivery.kind, delivery.requests[name])
+    except Exception as error:
+        raise malformed(error) from None
+
+
+def malformed(cause: Exception) -> InferqError:
+    return InferqError("bad_input", f"The job's message is malformed ({type(cause).__name__}). Submit it again.")
+
+
+def _unexpected(error: Exception, name: str) -> InferqError:
+    log.error("Job %s met an unexpected error.", name, exc_info=error, extra={"job": name})
+    return InferqError("model_failed", f"The worker met {type(error).__name__}: {printable(str(error), 500)}")

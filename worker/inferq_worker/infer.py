@@ -1,0 +1,83 @@
+"""The `infer` job: tensors in, tensors out."""
+
+import asyncio
+import math
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from inferq import tensors
+from inferq.drafting import STAGING_SECONDS, pack_all
+from inferq.errors import InferqError
+from inferq.messages import InferRequest
+from inferq.records import INLINE_OUTPUT_BYTES
+from inferq.tensors import Array, Packed, Tensors
+from inferq_worker.context import Context
+from inferq_worker.delivery import Item
+from inferq_worker.served import Served
+
+
+async def run(context: Context, item: Item, request: InferRequest) -> dict[str, Any]:
+    model = await context.models.acquire(item.delivery.model, item)
+    try:
+        names = request.outputs or [spec.name for spec in model.spec.outputs]
+        if request.staged:
+            outputs = await _run_staged(context, item, model, request.staged, names)
+        else:
+            outputs = await context.pipeline.infer(item, model, _unpack(request.inputs or {}), names)
+        if request.top_k:
+            outputs = _ranked(model, outputs, request.top_k)
+    finally:
+        context.models.release(model)
+    weight = sum(map(tensors.weight, outputs.values()))
+    if weight <= (256 if context.redis_is_short else INLINE_OUTPUT_BYTES):
+        fields = ("datatype", "shape", "data")
+        return {"outputs": {name: dict(zip(fields, tensors.pack(each), strict=True)) for name, each in outputs.items()}}
+    uri = context.layout.staging(item.id) + "output"
+    await context.jobs.note_staging([item.id], STAGING_SECONDS)
+    await context.storage.put(uri, await asyncio.to_thread(pack_all, outputs))
+    return {"uri": uri}
+
+
+def _unpack(packed: dict[str, Packed]) -> Tensors:
+    return {name: tensors.unpack(each) for name, each in packed.items()}
+
+
+async def _run_staged(context: Context, item: Item, model: Served, name: str, outputs: Any) -> Tensors:
+    uri = context.layout.staging(item.id) + name
+    stored = await context.storage.head(uri)
+    if stored is None:
+        raise InferqError("bad_input", f"The job's inputs have been removed from {uri}. Submit it again.")
+    # A job that must run alone takes no share: it could be waiting for one that others hold until it is done.
+    share = 0 if context.pipeline.isolation.is_alone(item) else stored.size
+    if share:
+        await context.staged_inputs.acquire(share)
+    try:
+        data = await context.storage.get(uri)
+        inputs = await asyncio.to_thread(lambda packed: _unpack(msgpack.unpackb(packed)), data)
+        del data
+        return await context.pipeline.infer(item, model, inputs, outputs)
+    finally:
+        context.staged_inputs.release(share)
+
+
+def _ranked(model: Served, outputs: Tensors, count: int) -> Tensors:
+    """The `count` highest values along each output's last axis, after dropping axes of length one behind it."""
+    ranked: Tensors = {}
+    for name, array in outputs.items():
+        scores = np.atleast_1d(array)
+        while scores.ndim > 2 and scores.shape[-1] == 1:
+            scores = scores[..., 0]
+        order = np.argsort(~scores if scores.dtype.kind in "iu" else -scores, axis=-1, kind="stable")[..., :count]
+        ranked[f"{name}_scores"] = np.take_along_axis(scores, order, axis=-1)
+        ranked[f"{name}_indices"] = order.astype(np.int64)
+        if name in model.labels:
+            ranked[f"{name}_labels"] = _labelled(order, model.labels[name])
+    return ranked
+
+
+def _labelled(indices: Array, labels: list[str]) -> Array:
+    flat = np.empty(math.prod(indices.shape), object)
+    flat[:] = [labels[index] if index < len(labels) else "" for index in indices.flat]
+    return flat.reshape(indices.shape)

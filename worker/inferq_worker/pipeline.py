@@ -1,0 +1,103 @@
+"""The stages that every item goes through, whether it is a job or a bulk row: fetch, decode, batch, run."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from inferq.deployment import Deployment
+from inferq.errors import InferqError
+from inferq.specs import ModelSpec
+from inferq.tensors import Array, Tensors
+from inferq_models import embedding, images
+from inferq_worker.batcher import Batcher, Shape, Watch
+from inferq_worker.delivery import Item
+from inferq_worker.fetch import Fetcher
+from inferq_worker.fetch import Held as Held
+from inferq_worker.isolation import Isolation
+from inferq_worker.loaded import LoadedModels
+from inferq_worker.served import Served
+from inferq_worker.stats import Stats
+
+T = TypeVar("T")
+
+_DECODE_COST = 0.001
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An image at an http(s), s3 or file URI. One that a client `staged` has that name, and needs no permission."""
+
+    location: str
+    staged: str | None = None
+
+
+class Pipeline:
+    def __init__(self, deployment: Deployment, models: LoadedModels, cores: int, watch: Watch, stats: Stats) -> None:
+        self._max_pixels = deployment.settings.max_image_pixels
+        self._stats = stats
+        self.models = models
+        self.isolation = Isolation(deployment)
+        self.fetcher = Fetcher(deployment.settings, deployment.storage, cores)
+        self.decoder: Batcher[tuple[ModelSpec, Held], Tensors] = Batcher(
+            "decode", self._decode, Shape(cores, 8, 0.012), watch, together=False
+        )
+        self.decode_threads = self.model_threads = cores
+
+    async def process(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs all that one item needs: counted in the backlog, watched for crashes, and tallied."""
+        with item:
+            try:
+                result = await self.isolation.whole(item, work)
+            except InferqError as error:
+                self._stats.count(item, error.code)
+                raise
+            self._stats.count(item, "succeeded")
+            return result
+
+    async def embed(self, item: Item, image: Remote | Held, output: str | None) -> Array:
+        """A bulk row's embedding."""
+
+        async def work() -> Array:
+            async with self.opened(item, image) as held:
+                return await self.compute(item, held, output)
+
+        return await self.process(item, work)
+
+    def opened(self, item: Item, image: Remote | Held) -> contextlib.AbstractAsyncContextManager[Held]:
+        if isinstance(image, Held):
+            return contextlib.nullcontext(image)
+        return self.fetcher.open(image.location, item, image.staged)
+
+    async def compute(self, item: Item, held: Held, output: str | None) -> Array:
+        model = await self.models.acquire(item.delivery.model, item)
+        try:
+            spec, chosen = model.spec, model.spec.embedding_output(output)
+
+            async def decode_and_run() -> Tensors:
+                return await model.run(item, await self.decoder.submit(item, (spec, held)), (chosen,))
+
+            if item.delivery.redelivered:  # It runs alone, so it needs no slot, and must not keep one while it waits.
+                results = await self.isolation.risky(item, decode_and_run)
+            else:
+                async with model.ready[item.delivery.bulk]:
+                    results = await self.isolation.risky(item, decode_and_run)
+            self._learn(item, model, _DECODE_COST)
+            return embedding.extract(spec, chosen, results[chosen])
+        finally:
+            self.models.release(model)
+
+    async def infer(self, item: Item, model: Served, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        results = await self.isolation.risky(item, lambda: model.run(item, inputs, outputs))
+        self._learn(item, model, 0)
+        return results
+
+    def _learn(self, item: Item, model: Served, extra: float) -> None:
+        self.model_threads = model.batcher.shape.threads
+        item.delivery.backlog.costs[model.spec.ref] = model.cost + (extra and (self.decoder.row_seconds or extra))
+
+    def _decode(self, batch: list[tuple[ModelSpec, Held]]) -> list[Tensors]:
+        ((spec, held),) = batch
+        assert spec.image and spec.image.preprocess
+        pixels = images.pixels(held.read(), spec.image.preprocess, max_pixels=self._max_pixels, name=held.name)
+        return [embedding.feed(spec, pixels)]

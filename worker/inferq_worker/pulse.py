@@ -1,0 +1,7 @@
+"""What a worker process tells its supervisor, through a pipe and by its exit status."""
+
+ALIVE = b"."
+READY = b"r"
+REFUSED = 78
+"""The worker cannot work as configured, and starting it again will not help."""
+HAND_BACK_SECONDS = 3.0

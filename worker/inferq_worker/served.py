@@ -1,0 +1,101 @@
+"""A loaded model behind its batcher."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from inferq.errors import InferqError
+from inferq.specs import ModelSpec
+from inferq.tensors import Tensors
+from inferq_models.runner import Device, OnnxRunner
+from inferq_worker.batcher import Batcher, Shape, Watch
+from inferq_worker.delivery import Item
+from inferq_worker.slots import Slots
+
+_READY_BYTES = 64 << 20
+_SECONDS_PER_BYTE = 1.5e-9  # so that the backlog, which counts seconds, bounds large tensors too
+_QUICK, _SLOW = 0.005, 1.0
+
+
+class _Call(NamedTuple):
+    inputs: Tensors
+    outputs: Sequence[str]
+    rows: int
+
+
+def lanes(spec: ModelSpec, device: Device) -> tuple[Shape, Device]:
+    """How many runs go on at once, in what batches, and with how many threads each."""
+    rows = max(spec.max_batch, 1)
+    if device.provider != "cpu":
+        # One run copies its inputs while the other computes.
+        return Shape(2, rows, 0.1, spec.queue_delay), Device(device.provider, 1)
+    # On CPU a batch only saves per-call overhead. Runs side by side fill the cores better than one run's threads do,
+    # and those threads still speed up a lone job. A slow model runs alone, since its working memory is large.
+    threads = 1 if spec.trial_seconds < _QUICK else device.threads
+    runs = 1 if spec.trial_seconds > _SLOW else device.threads
+    return Shape(runs, rows, 0.005, spec.queue_delay), Device("cpu", threads)
+
+
+class Served:
+    def __init__(self, spec: ModelSpec, folder: Path, runner: OnnxRunner, shape: Shape, cores: int, watch: Watch):
+        self.spec = spec
+        self.folder = folder
+        self.provider = runner.provider
+        self.users = 0
+        self.batcher: Batcher[_Call, Tensors] = Batcher("model", self._run_batch, shape, watch)
+        self._runner = runner
+        self._cores = cores
+        self._row_bytes = 1.0
+        self.ready = {bulk: Slots(self._ready_limit) for bulk in (False, True)}
+        """Bounds the images that are being decoded, or are decoded and wait for the model."""
+
+    def _ready_limit(self) -> float:
+        threads = self.batcher.shape.threads
+        return max(threads + self._cores, min(4 * threads * self.batcher.rows, _READY_BYTES / self._row_bytes))
+
+    @property
+    def cost(self) -> float:
+        """About how many core-seconds a row takes."""
+        seconds = (self.batcher.row_seconds or self.spec.trial_seconds) * self._cores / self.batcher.shape.threads
+        return max(seconds, self._row_bytes * _SECONDS_PER_BYTE, 2e-4)
+
+    async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        item.provider = self.provider
+        if not self.spec.max_batch or not inputs:
+            return await self.batcher.submit(item, _Call(inputs, outputs, 1))
+        rows = len(next(iter(inputs.values())))
+        key = (*outputs, *((name, array.shape[1:]) for name, array in inputs.items()))
+        return await self.batcher.submit(item, _Call(inputs, outputs, rows), key, max(rows, 1))
+
+    def _run_batch(self, calls: list[_Call]) -> list[Tensors]:
+        inputs, outputs, rows = calls[0]
+        if len(calls) > 1:
+            inputs = {name: np.concatenate([call.inputs[name] for call in calls]) for name in inputs}
+            rows = sum(call.rows for call in calls)
+        results = self._runner.run(inputs, outputs)
+        self._row_bytes = 1 + sum(each.nbytes for each in (*inputs.values(), *results.values())) / max(rows, 1)
+        if len(calls) == 1:
+            return [results]
+        if any(array.shape[:1] != (rows,) for array in results.values()):
+            raise InferqError("model_failed", f"{self.spec.ref} did not answer with one row for each row of its batch.")
+        edges = itertools.pairwise(itertools.accumulate((call.rows for call in calls), initial=0))
+        return [{name: array[start:end] for name, array in results.items()} for start, end in edges]
+
+    @functools.cached_property
+    def labels(self) -> dict[str, list[str]]:
+        named = {spec.name: self.folder / spec.labels for spec in self.spec.outputs if spec.labels}
+        return {name: path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n") for name, path in named.items()}
+
+    def close(self) -> None:
+        self.batcher.close()
+        del self._runner
+
+
+def memory_needed(spec: ModelSpec) -> int:
+    """An estimate: the weights, ONNX Runtime's repacked copy of some, and room to work in."""
+    return math.ceil(1.5 * sum(file.size for file in spec.files.values())) + (4 << 20)

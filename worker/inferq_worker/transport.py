@@ -1,0 +1,133 @@
+"""kombu's Redis transport, made to pop and lease a message in one step. All use of kombu's internals is here.
+
+Stock kombu blocks in BRPOP on the queue and notes the message afterwards, so a kill in between loses it. Here BRPOP
+waits only for a bell, and lua/take.lua does the popping. Acknowledging and redelivering belong to the leases.
+"""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from kombu.transport import redis as stock
+from redis import exceptions
+
+from inferq.jobstore import keys
+from inferq.jobstore.link import arguments, script
+from inferq_worker.backlog import Room
+from inferq_worker.delivery import Taken
+
+TAKEN = "inferq_taken"
+"""The property under which a delivered message carries its `Taken`."""
+
+
+class Intake(Protocol):
+    """The worker, as the transport sees it. It is passed as the transport option `intake`."""
+
+    name: str
+    pools: Sequence[str]
+    lease_seconds: float
+    record_fields: str
+
+    def room(self) -> Room: ...
+
+    def check(self, message: Any) -> None: ...
+
+    def refuse(self, taken: Taken, error: Exception) -> None: ...
+
+
+class _Unacknowledged(stock.QoS):  # type: ignore[misc]
+    def append(self, message: Any, delivery_tag: str) -> None:
+        """The message is leased already."""
+
+    def ack(self, delivery_tag: str) -> None:
+        """The lease ends with the message's jobs."""
+
+    def reject(self, delivery_tag: str, requeue: bool = False) -> None:
+        """A lease that nobody renews runs out."""
+
+    def restore_visible(self, *args: Any, **kwargs: Any) -> None:
+        """Heartbeats do this. Stock kombu would also requeue the messages of other apps that share this Redis."""
+
+
+class _Leasing(stock.Channel):  # type: ignore[misc]
+    QoS = _Unacknowledged
+    _primed = False
+
+    @property
+    def _intake(self) -> Intake:
+        intake: Intake = self.connection.client.transport_options["intake"]
+        return intake
+
+    def _brpop_start(self, timeout: float | None = None) -> None:
+        intake = self._intake
+        wanted = [kind for kind, has_room in intake.room()._asdict().items() if has_room]
+        bells = [f"worker:{intake.name}", *(f"{kind}:{pool}" for kind in wanted for pool in intake.pools)]
+        self._in_poll, self._brpop_sent_at = self.client.connection, time.monotonic()
+        # The bells of waiting messages may have expired, so the first look is taken at once.
+        seconds, self._primed = 1 if self._primed else 0.001, True
+        self.client.connection.send_command("BRPOP", *(keys.BELL + bell for bell in bells), seconds)
+
+    def _brpop_read(self, **options: Any) -> bool:
+        try:
+            self.client.parse_response(self.client.connection, "BRPOP", **options)
+            for _ in range(0 if self._closing else 64):
+                if not self._take():
+                    break
+        except exceptions.ResponseError as error:
+            # A master that became a replica says so only in its replies. Connecting again finds the new one.
+            self.client.connection.disconnect()
+            raise exceptions.ConnectionError(str(error)) from error
+        except self.connection_errors:
+            self.client.connection.disconnect()
+            raise
+        finally:
+            self._in_poll = None
+        return True
+
+    def _take(self) -> bool:
+        """Answers whether more is waiting that this worker had room for."""
+        intake, code = self._intake, script("take")
+        lease = f"{intake.name}/{os.urandom(8).hex()}"
+        packed = arguments(
+            lease=lease,
+            pools=intake.pools,
+            seconds=intake.lease_seconds,
+            worker=intake.record_fields,
+            **intake.room()._asdict(),
+        )
+        try:
+            more, *found = self.client.evalsha(code.sha, 0, packed)
+        except exceptions.NoScriptError:
+            more, *found = self.client.eval(code.text, 0, packed)
+        if found:
+            now, pool, text, jobs, part = found
+            taken = Taken(lease, float(now), jobs.decode(errors="replace").split(), part.decode(errors="replace"), len(text))
+            try:
+                message = json.loads(text)
+                intake.check(message)
+                message["properties"][TAKEN] = taken
+                self.connection._deliver(message, keys.QUEUE + pool.decode())
+            except Exception as error:
+                intake.refuse(taken, error)
+        return bool(more)
+
+    def _queue_bind(self, *args: Any) -> None:
+        try:
+            super()._queue_bind(*args)
+        except exceptions.OutOfMemoryError:
+            # Nothing here reads the bindings back, and a worker must be able to start on a Redis that is full.
+            return
+
+
+class _LeasingSentinel(_Leasing, stock.SentinelChannel):  # type: ignore[misc]
+    from_transport_options = stock.SentinelChannel.from_transport_options
+
+
+class Transport(stock.Transport):  # type: ignore[misc]
+    Channel = _Leasing
+
+
+class SentinelTransport(stock.SentinelTransport):  # type: ignore[misc]
+    Channel = _LeasingSentinel
