@@ -1,0 +1,155 @@
+"""Bulk runs, as callers see them. The machinery behind them, and pyarrow with it, is imported on first use."""
+
+import asyncio
+import importlib
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from inferq.deployment import Connect
+from inferq.errors import InferqError, JobFailed, WaitTimeout
+from inferq.jobstore.runs import Progress
+from inferq.portal import blocking
+from inferq.runs.folder import locate
+
+if TYPE_CHECKING:
+    from inferq.runs.follower import Follower
+    from inferq.runs.resume import Resolve
+
+Source = str | os.PathLike[str]
+
+
+class AsyncRun:
+    """A handle on a bulk run. Any process can make one from the id."""
+
+    def __init__(self, connect: Connect, id: str, follower: "Follower | None" = None) -> None:
+        self.id = id
+        self._connect = connect
+        self._follower = follower
+
+    def __repr__(self) -> str:
+        return f"<run {self.id}>"
+
+    async def progress(self) -> Progress:
+        return await self._connect().runs.progress(self.id)
+
+    async def wait(self, timeout: float | None = None) -> Progress:
+        """Waits for the end, and meanwhile copies parts to a local output.
+
+        Failed rows are counted in the result. JobFailed means that the run as a whole did not finish.
+        """
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                return _unless_stopped(await (await self._following()).follow(to_end=True))
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise WaitTimeout("timeout", f"Run {self.id} has not ended after {timeout:g} s. It goes on.") from None
+
+    async def cancel(self) -> bool:
+        """Stops the run and keeps its finished parts. Answers False if it had ended already."""
+        return await (await self._following()).stop("cancelled")
+
+    async def queue(self, *, throttle: bool = True) -> None:
+        """For a run from `begin`: returns once all of it is queued."""
+        _unless_stopped(await (await self._following()).follow(to_end=False, throttle=throttle))
+
+    async def interrupt(self) -> None:
+        """For a run from `begin`: stops this attempt, unless another has taken its place."""
+        await (await self._following()).stop("interrupted")
+
+    async def _following(self) -> "Follower":
+        deployment = self._connect()
+        if self._follower is None or self._follower.deployment is not deployment:
+            self._follower = await (await _machinery()).join(deployment, self.id)
+        return self._follower
+
+
+class Run:
+    """The blocking twin of AsyncRun."""
+
+    def __init__(self, aio: AsyncRun) -> None:
+        self._aio = aio
+        self.id = aio.id
+
+    def __repr__(self) -> str:
+        return repr(self._aio)
+
+    progress = blocking(AsyncRun.progress)
+    wait = blocking(AsyncRun.wait)
+    cancel = blocking(AsyncRun.cancel)
+
+
+async def begin(
+    connect: Connect,
+    sources: Source | Iterable[Source],
+    out: Source,
+    *,
+    model: str | None = None,
+    column: str | None = None,
+    per_image: bool = False,
+    retry_failed: bool = False,
+    output: str | None = None,
+    read_local: bool = True,
+    resolve: "Resolve | None" = None,
+) -> AsyncRun:
+    """Checks the call and opens the run. Nothing is queued until its `queue` or `wait`, which must follow at once."""
+    given = [sources] if isinstance(sources, str | os.PathLike) else await asyncio.to_thread(list, sources)
+    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise InferqError("bad_input", "A run needs one or more sources, each a URL or a path.")
+    if not read_local and not os.fspath(out).startswith("s3://"):
+        raise InferqError("forbidden", "The output must be an s3:// prefix.")
+    machinery, deployment = await _machinery(), connect()
+    from inferq.runs.resume import Options
+
+    options = Options(model, output, per_image, retry_failed)
+    names = [os.fspath(each) for each in given]
+    follower = await machinery.begin(
+        deployment, names, locate(out), column, read_local, options, resolve or deployment.model
+    )
+    return AsyncRun(connect, follower.run, follower)
+
+
+async def start(
+    connect: Connect,
+    sources: Source | Iterable[Source],
+    out: Source,
+    *,
+    model: str | None = None,
+    column: str | None = None,
+    per_image: bool = False,
+    retry_failed: bool = False,
+    output: str | None = None,
+    read_local: bool = True,
+) -> AsyncRun:
+    """Starts or resumes the run in `out`, and returns once all of it is queued."""
+    run = await begin(
+        connect,
+        sources,
+        out,
+        model=model,
+        column=column,
+        per_image=per_image,
+        retry_failed=retry_failed,
+        output=output,
+        read_local=read_local,
+    )
+    await run.queue()
+    return run
+
+
+async def _machinery() -> "type[Follower]":
+    module = await asyncio.to_thread(importlib.import_module, "inferq.runs.follower")
+    found: type[Follower] = module.Follower
+    return found
+
+
+def _unless_stopped(progress: Progress) -> Progress:
+    if progress.error:
+        raise JobFailed(progress.error.code, progress.error.message)
+    if progress.state not in ("running", "succeeded"):
+        raise JobFailed(
+            "cancelled" if progress.state == "cancelled" else "unavailable",
+            f"Run {progress.id} was {progress.state} after {progress.done:,} rows. The same call again resumes it.",
+        )
+    return progress

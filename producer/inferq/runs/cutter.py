@@ -1,0 +1,137 @@
+"""Cuts the stream of rows into shards, round the parts that earlier attempts finished."""
+
+import bisect
+import hashlib
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import pyarrow as pa
+
+from inferq.runs import parts
+from inferq.runs.rows import Chunk, Entry, join
+from inferq.runs.state import Marker, RunFile
+from inferq.specs import ModelSpec, Shape
+
+MAX_ROWS = 500
+MAX_OUTPUT_BYTES = 64 << 20
+MAX_INPUT_BYTES = 256 << 20
+_HELD_WEIGHT = 8  # tar members wait in memory, so fewer of their bytes make a shard
+
+
+def part_rows(spec: ModelSpec, shape: Shape | None) -> tuple[int, int]:
+    """The rows in a run's first parts, small so that a short run spreads over the workers, and the most in any."""
+    row_bytes = 4 * math.prod(shape) if shape and min(shape) > 0 else 1 << 20
+    most = max(1, min(MAX_ROWS, MAX_OUTPUT_BYTES // row_bytes))
+    return max(1, min(most, 256, int(2 / max(spec.trial_seconds, 1e-3)))), most
+
+
+class Finished(NamedTuple):
+    """The little of a marker that planning needs, since a run may have tens of thousands."""
+
+    first: int
+    rows: int
+    digest: str
+    sizes: str
+    failed: tuple[int, ...]
+
+    @classmethod
+    def of(cls, marker: Marker) -> Self:
+        return cls(marker.first, marker.rows, marker.digest, marker.sizes, tuple(each.row for each in marker.failures))
+
+
+@dataclass(frozen=True)
+class Shard:
+    part: int
+    first: int
+    entries: list[Entry]
+    columns: pa.Table | None
+    digest: str
+
+    def matches(self, finished: Finished) -> bool:
+        sizes = parts.sizes_digest(self.first, [entry.size for entry in self.entries], set(finished.failed))
+        return (self.first, self.digest, sizes) == (finished.first, finished.digest, finished.sizes)
+
+
+class Cutter:
+    """Gives each shard once. `rows` and `digest` cover those given so far."""
+
+    def __init__(self, chunks: Iterator[Chunk], run: RunFile, finished: Mapping[int, Finished]) -> None:
+        self.rows = 0
+        self.parts = 0
+        self._chunks = chunks
+        self._run = run
+        self._finished = finished
+        self._numbers = sorted(finished)
+        self._waiting: deque[Chunk] = deque()
+        self._hash = hashlib.blake2b(digest_size=16)
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()
+
+    def next(self) -> Shard | None:
+        pieces = self._take(*self._bounds())
+        if not pieces:
+            return None
+        entries = [entry for piece in pieces for entry in piece.entries]
+        sources = [entry.source for entry in entries]
+        columns = _columns(pieces)
+        shard = Shard(self.parts, self.rows, entries, columns, parts.digest([self.rows, sources, _values(columns)]))
+        self._hash.update("".join(f"{source}\0" for source in sources).encode())
+        self.rows += len(entries)
+        self.parts += 1
+        return shard
+
+    def _bounds(self) -> tuple[int, int]:
+        """The fewest and the most rows of the next shard. Between them, its bytes decide."""
+        if own := self._finished.get(self.parts):
+            return own.rows, own.rows
+        run = self._run
+        usual = min(max(self.rows // 16, run.first_part_rows), run.max_part_rows)
+        later = bisect.bisect(self._numbers, self.parts)
+        if later == len(self._numbers):
+            return 1, usual
+        # Files may have changed size since, and the gap must still end where the next finished part begins.
+        others = self._numbers[later] - self.parts - 1
+        gap = self._finished[self._numbers[later]].first - self.rows
+        fewest = max(1, gap - others * run.max_part_rows)
+        return fewest, max(fewest, min(usual, gap - others))
+
+    def _take(self, fewest: int, most: int) -> list[Chunk]:
+        pieces: list[Chunk] = []
+        rows = weight = 0
+        while chunk := self._waiting.popleft() if self._waiting else next(self._chunks, None):
+            for count, entry in enumerate(chunk.entries):
+                weight += entry.size * (1 if entry.data is None else _HELD_WEIGHT)
+                if rows >= fewest and weight > MAX_INPUT_BYTES:
+                    self._waiting.append(chunk.slice(count, len(chunk.entries)))
+                    return [*pieces, chunk.slice(0, count)] if count else pieces
+                rows += 1
+                if rows == most:
+                    if count + 1 < len(chunk.entries):
+                        self._waiting.append(chunk.slice(count + 1, len(chunk.entries)))
+                    return [*pieces, chunk.slice(0, count + 1)]
+            pieces.append(chunk)
+        return pieces
+
+
+def _columns(pieces: list[Chunk]) -> pa.Table | None:
+    model = next((piece.columns for piece in pieces if piece.columns is not None), None)
+    if model is None or len(pieces) == 1:
+        return model
+
+    def blank(rows: int) -> pa.Table:
+        return pa.table({model.column_names[0]: pa.nulls(rows)})
+
+    return join([blank(len(piece.entries)) if piece.columns is None else piece.columns for piece in pieces])
+
+
+def _values(columns: pa.Table | None) -> list[object]:
+    if columns is None:
+        return []
+    # Python has no type for nanoseconds.
+    plain = (each.cast(pa.string()) if pa.types.is_temporal(each.type) else each for each in columns.columns)
+    return [each.to_pylist() for each in plain]

@@ -1,0 +1,152 @@
+"""Manifests of text lines, CSV and TSV, as people and spreadsheets save them."""
+
+import csv
+import itertools
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import pyarrow as pa
+
+from inferq.runs import columns
+from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, distinct, is_url, looks_like_location
+
+_SAMPLE_LINES = 300
+_DELIMITERS = "\t,;|"
+_UNDIVIDED = "\x1f"
+_NUMBER = re.compile(r"[-+]?[\d.,]+")
+
+Record = list[str]
+
+
+def read(
+    name: str, lines: Iterator[str], table: bool, wanted: str | None, entry: Callable[[str], Entry]
+) -> Iterator[Chunk]:
+    """`table` says that the file's name promises a table. Others may be plain lists of URLs that hold commas."""
+    head = list(itertools.islice(itertools.dropwhile(str.isspace, lines), _SAMPLE_LINES))
+    records = _records(itertools.chain(head, lines), _delimiter(head, table))
+    sample = list(itertools.islice(records, _SAMPLE_LINES))
+    if not sample:
+        return
+    at = _header(sample, table, wanted)
+    header, sample = ([], sample) if at is None else (sample[at], sample[at + 1 :])
+    if not sample:
+        return
+    # A stray delimiter in one row must not add a column to all of them.
+    width = max(len(header), Counter(map(len, sample)).most_common(1)[0][0]) if header else max(map(len, sample))
+    kept = [index for index in range(width) if _cell(header, index) or any(_column(sample, index))]
+    names = [_cell(header, index) or f"column{number}" for number, index in enumerate(kept, 1)]
+    chosen = columns.choose(name, names, [_column(sample, index) for index in kept], wanted)
+    del names[chosen]
+    image, names = kept.pop(chosen), distinct(names)
+    unused = set(range(width)) - {image, *kept}
+
+    def checked(record: Record) -> Entry:
+        if len(record) <= width and not any(_cell(record, index) for index in unused):
+            return entry(_cell(record, image))
+        cause = "The row has a cell outside the table's columns. Does a value with a delimiter in it lack its quotes?"
+        return Entry(_cell(record, image), problem=("bad_input", cause))
+
+    rest = itertools.chain(sample, records)
+    while batch := list(itertools.islice(rest, CHUNK_ROWS)):
+        others = [pa.array(_column(batch, index), pa.string()) for index in kept]
+        yield Chunk([checked(record) for record in batch], pa.table(others, names=names) if kept else None)
+
+
+def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    """The records that hold anything, without the spaces round their cells or empty cells at their end."""
+    source = iter(lines)
+    again: deque[str] = deque()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        while (line := again.popleft() if again else next(source, None)) is not None:
+            taken.append(line)
+            yield line
+
+    while True:
+        try:
+            for record in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
+                taken.clear()
+                yield from _tidy(record)
+            return
+        except csv.Error:
+            # A caption that merely starts with a quote would otherwise swallow the rows after it.
+            again.extendleft(reversed(taken[1:]))
+            yield from _tidy(_lone_line(taken[0], delimiter))
+            taken.clear()
+
+
+def _lone_line(line: str, delimiter: str) -> Record:
+    tight = re.sub(rf'" +(?={re.escape(delimiter)}|\s*$)', '"', line)
+    try:
+        return next(csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return line.split(delimiter)
+
+
+def _tidy(record: Record) -> Iterator[Record]:
+    cells = [cell.strip() for cell in record]
+    while cells and not cells[-1]:
+        cells.pop()
+    if any(cell.strip(_DELIMITERS) for cell in cells):
+        yield cells
+
+
+def _delimiter(head: Sequence[str], table: bool) -> str:
+    """The delimiter that divides most lines alike, if any does."""
+    lines = [line.strip("\r\n") for line in head if line.strip()]
+    if not lines or _has_lone_heading(lines):
+        return _UNDIVIDED
+
+    def merit(delimiter: str) -> float:
+        records = list(_records(head, delimiter))
+        if not records or sum(delimiter in line for line in lines) < len(lines) * (0.3 if table else 0.8):
+            return 0
+        # Headings and addresses tell the real delimiter from the commas inside cells.
+        named = any(len(record) > 1 and any(map(columns.is_usual_name, record)) for record in records[:10])
+        found = sum(any(map(looks_like_location, record)) for record in records)
+        return 2 * named + (found + Counter(map(len, records)).most_common(1)[0][1]) / len(records)
+
+    merits = {each: merit(each) for each in (_DELIMITERS if table or not is_url(lines[0].strip()) else "\t")}
+    return max(merits, key=merits.__getitem__) if any(merits.values()) else _UNDIVIDED
+
+
+def _has_lone_heading(lines: Sequence[str]) -> bool:
+    """Whether a line such as `url` heads the data. With a row of headings below it, it would be a title."""
+    above = itertools.takewhile(lambda line: "://" not in line and not looks_like_location(line.strip()), lines)
+    lone = False
+    for line in above:
+        lone = columns.is_usual_name(line.strip('" ')) or (lone and not set(_DELIMITERS) & set(line))
+    return lone
+
+
+def _header(sample: Sequence[Record], table: bool, wanted: str | None) -> int | None:
+    """Which record holds the headings. Those above it are titles."""
+    width = max(map(len, sample))
+    images = columns.holding_locations([_column(sample, index) for index in range(width)]) or range(width)
+
+    def is_data(record: Record) -> bool:
+        return any(looks_like_location(_cell(record, index)) for index in images)
+
+    def is_named(record: Record) -> bool:
+        cells = [_cell(record, index) for index in images]
+        return any(map(columns.is_usual_name, cells)) or (wanted or "\n").casefold() in map(str.casefold, record)
+
+    def is_wordy(record: Record) -> bool:
+        filled = all(_cell(record, index) for index in images) and (table or width > 1)
+        return filled and not any(_NUMBER.fullmatch(cell) or ":/" in cell for cell in record)
+
+    above = list(itertools.takewhile(lambda record: not is_data(record), sample[:30]))
+    if named := [at for at, record in enumerate(above) if is_named(record)]:
+        return max(named, key=lambda at: (sum(map(bool, above[at])), at))
+    wordy = [at for at, record in enumerate(above) if is_wordy(record)]
+    return max(wordy, key=lambda at: sum(map(bool, above[at])), default=None)
+
+
+def _cell(record: Record, index: int) -> str:
+    return record[index] if index < len(record) else ""
+
+
+def _column(records: Sequence[Record], index: int) -> list[str]:
+    return [record[index] if index < len(record) else "" for record in records]

@@ -1,0 +1,84 @@
+"""Reads a run's output, finished or not. Only whole parts are seen."""
+
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from inferq import portal
+from inferq.errors import InferqError
+from inferq.runs.folder import Folder, LocalFolder, S3Folder, locate
+from inferq.runs.state import markers, read_run
+from inferq.settings import Settings
+from inferq.storage.s3 import Storage
+from inferq.tensors import Array
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_PATIENCE = 30.0
+
+
+def iter_run(out: str | os.PathLike[str]) -> "Iterator[tuple[Array, pa.Table]]":
+    """Each part's embeddings and row-aligned metadata, in input order, for runs that are larger than memory."""
+    with _opened(out) as folder:
+        portal.call(read_run(folder))
+        yield from portal.iterate(read_parts(folder))
+
+
+def load_run(out: str | os.PathLike[str]) -> "tuple[Array, pa.Table]":
+    """All embeddings as one float32 array, and a table with one row for each."""
+    import pyarrow as pa
+
+    from inferq.runs.rows import join
+
+    with _opened(out) as folder:
+        run = portal.call(read_run(folder))
+        found = list(portal.iterate(read_parts(folder)))
+    if not found:
+        empty = pa.table({"source": pa.array([], pa.string()), "row": pa.array([], pa.int64())})
+        return np.empty((0, *(max(0, length) for length in run.shape or ())), np.float32), empty
+    table = join([metadata for _, metadata in found])
+    shape = _one_shape([vectors[0] for vectors, _ in found])
+    # Filled from the end, with each part let go of in turn, so that the run is not in memory twice.
+    vectors, end = np.empty((len(table), *shape), np.float32), len(table)
+    while found:
+        part = found.pop()[0]
+        vectors[end - len(part) : end] = part
+        end -= len(part)
+    return vectors, table
+
+
+async def read_parts(folder: Folder) -> "AsyncIterator[tuple[Array, pa.Table]]":
+    from inferq.runs.parts import read_part
+
+    async for marker in markers(folder):
+        if marker.embedded:
+            vectors, metadata = await read_part(folder, marker.part)
+            if isinstance(vectors, list):
+                _one_shape(vectors)
+            yield np.asarray(vectors), metadata
+
+
+def _one_shape(arrays: list[Array]) -> tuple[int, ...]:
+    if len({each.shape for each in arrays}) > 1:
+        raise InferqError(
+            "bad_input", "This run's embeddings differ in shape. Load the files that its metadata names one by one."
+        )
+    return arrays[0].shape
+
+
+@contextmanager
+def _opened(out: str | os.PathLike[str]) -> Iterator[Folder]:
+    where = locate(out)
+    if not where.startswith("s3://"):
+        yield LocalFolder(where)
+        return
+    settings = Settings.load()
+    # An output in the user's own S3 needs no deployment.
+    with suppress(InferqError):
+        settings = settings.located()
+    with closing(Storage(settings, _PATIENCE)) as storage:
+        yield S3Folder(storage, where)

@@ -1,0 +1,37 @@
+"""Makes a shard readable for workers: local files that they may not open go into a pack."""
+
+from typing import IO
+
+from inferq.policy import Policy
+from inferq.runs.cutter import Shard
+from inferq.runs.parts import ShardInput, Task
+from inferq.runs.rows import Entry
+from inferq.text import redact, size
+
+
+def pack(shard: Shard, policy: Policy, max_bytes: int, file: IO[bytes]) -> ShardInput:
+    """Fills `file` with the images that must travel, end to end."""
+
+    def task(entry: Entry) -> Task:
+        source, data = entry.source, entry.data
+        if entry.problem:
+            return Task(source, entry.size, code=entry.problem[0], message=entry.problem[1])
+        if entry.location:
+            return Task(source, entry.size, entry.location)
+        if entry.path and policy.allows_file(entry.path):
+            return Task(source, entry.size, entry.path.resolve().as_uri())
+        if entry.size > max_bytes:
+            cause = f"{redact(source)} has {size(entry.size)}, and the limit for an image is {size(max_bytes)}."
+            return Task(source, entry.size, code="too_large", message=cause)
+        try:
+            data = entry.path.read_bytes() if entry.path else data or b""
+        except OSError as error:
+            cause = f"{redact(source)} cannot be read: {error.strerror}."
+            return Task(source, entry.size, code="fetch_failed", message=cause)
+        return Task(source, entry.size, offset=file.tell(), length=file.write(data))
+
+    file.seek(0)
+    file.truncate()
+    tasks = [task(entry) for entry in shard.entries]
+    file.flush()
+    return ShardInput(shard.first, tasks, shard.columns)

@@ -1,0 +1,120 @@
+"""Decides what an output already holds, and whether a call may add to it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+
+from inferq.errors import InferqError
+from inferq.runs import cutter
+from inferq.runs.cutter import Cutter, Finished, Shard
+from inferq.runs.folder import EMBEDDINGS, METADATA, Folder, embeddings_file, metadata_file
+from inferq.runs.sources import Sources
+from inferq.runs.state import RunFile, finished_parts, markers
+from inferq.specs import ModelSpec, split_ref
+from inferq.text import printable
+
+Resolve = Callable[[str | None], Awaitable[ModelSpec]]
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | None = None
+    output: str | None = None
+    per_image: bool = False
+    retry_failed: bool = False
+
+
+def refusal(folder: Folder, difference: str) -> InferqError:
+    return InferqError(
+        "conflict",
+        f"{printable(folder.where, 300)} holds {difference}. Nothing was changed: choose another output, or remove it.",
+    )
+
+
+def new_run(run_id: str, sources: Sources, spec: ModelSpec, options: Options) -> RunFile:
+    shape = spec.embedding_shape(options.output)
+    if not options.per_image and (shape is None or -1 in shape):
+        raise InferqError(
+            "bad_input", f"The embeddings of {spec.ref} vary in shape, so they cannot share a file. Use --per-image."
+        )
+    first, most = cutter.part_rows(spec, shape)
+    return RunFile(
+        id=run_id,
+        model=spec.name,
+        version=spec.version,
+        fingerprint=spec.fingerprint,
+        output=spec.embedding_output(options.output),
+        per_image=options.per_image,
+        shape=shape,
+        sources=sources.label,
+        manifest_folders=tuple(sources.manifest_folders),
+        first_part_rows=first,
+        max_part_rows=most,
+        created=time.time(),
+    )
+
+
+async def check_unused(folder: Folder) -> None:
+    if await folder.names(EMBEDDINGS) or await folder.names(METADATA) or await finished_parts(folder):
+        raise refusal(folder, f"files in {EMBEDDINGS}/ or {METADATA}/, but no run.json that says what they are")
+
+
+async def same_model(folder: Folder, run: RunFile, options: Options, resolve: Resolve) -> ModelSpec:
+    """The version that began the run, even if a newer one has been added since."""
+    if options.model not in (None, run.model, run.ref):
+        asked = await resolve(options.model)
+        if asked.name != run.model or (split_ref(options.model or "")[1] and asked.version != run.version):
+            raise refusal(folder, f"a run of {run.ref}, not of {asked.ref}")
+    try:
+        spec = await resolve(run.ref)
+    except InferqError as error:
+        raise (
+            refusal(folder, f"a run of {run.ref}, which this deployment lacks")
+            if error.code == "unknown_model"
+            else error
+        ) from None
+    if spec.fingerprint != run.fingerprint:
+        raise refusal(folder, f"a run of another {run.ref}, with other weights, preprocessing or precision")
+    if options.output not in (None, run.output):
+        raise refusal(folder, f"a run of the model's output {run.output}")
+    if options.per_image != run.per_image:
+        raise refusal(folder, f"a run made {'with' if run.per_image else 'without'} --per-image")
+    return spec
+
+
+async def read_finished(folder: Folder, known: Mapping[int, Finished]) -> dict[int, Finished]:
+    new = [part for part in await finished_parts(folder) if part not in known]
+    return {**known, **{marker.part: Finished.of(marker) async for marker in markers(folder, new)}}
+
+
+async def intact(folder: Folder, run: RunFile, finished: Mapping[int, Finished]) -> set[int]:
+    """The finished parts whose files nobody has removed."""
+    present = {f"{METADATA}/{name}" for name in await folder.names(METADATA)}
+    if not run.per_image:
+        present.update(f"{EMBEDDINGS}/{name}" for name in await folder.names(EMBEDDINGS))
+    return {
+        part
+        for part, each in finished.items()
+        if len(each.failed) == each.rows
+        or (metadata_file(part) in present and (run.per_image or embeddings_file(part) in present))
+    }
+
+
+def check_shard(folder: Folder, run: RunFile, shard: Shard, finished: Mapping[int, Finished]) -> None:
+    if shard.part in finished and not shard.matches(finished[shard.part]):
+        last = shard.first + max(len(shard.entries), finished[shard.part].rows) - 1
+        raise refusal(
+            folder, f"a run of other input ({run.sources}): something in rows {shard.first:,} to {last:,} differs"
+        )
+
+
+async def check_input(folder: Folder, run: RunFile, sources: Sources, finished: Mapping[int, Finished]) -> None:
+    """Reads the input as far as the output has a record of it, and raises unless they agree."""
+    shards, last = Cutter(sources.chunks(), run, finished), max(finished, default=-1)
+    while (run.input_digest or shards.parts <= last) and (shard := await asyncio.to_thread(shards.next)):
+        check_shard(folder, run, shard, finished)
+    if shards.parts <= last or run.input_digest not in (None, shards.digest):
+        count = f"{run.counts.rows:,} rows" if run.counts.rows else "more rows"
+        difference = "other rows" if run.counts.rows == shards.rows else f"{count}, and this input has {shards.rows:,}"
+        raise refusal(folder, f"a run of other input ({run.sources}): it had {difference}")

@@ -1,0 +1,148 @@
+"""A run's lasting state, which lies with its output: run.json, and one marker for each finished part."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterable
+from typing import NamedTuple
+
+from inferq.errors import InferqError
+from inferq.jobstore.runs import RunState
+from inferq.runs.folder import MARKERS, RUN_FILE, Folder, marker_file
+from inferq.specs import Frozen, check_format
+from inferq.text import printable
+
+FORMAT = 1
+
+
+class Failure(NamedTuple):
+    source: str
+    row: int
+    code: str
+    message: str
+
+
+class Effort(Frozen):
+    """What one worker spent on a part. The stages' seconds are summed over the `rows` that it computed."""
+
+    worker: str
+    started: float
+    finished: float
+    cores: int
+    decode_threads: int
+    model_threads: int
+    rows: int
+    fetch: float
+    decode: float
+    model: float
+
+
+class Marker(Frozen):
+    """Written after a part's files. `digest` covers its rows, and `sizes` the files that were embedded."""
+
+    part: int
+    first: int
+    rows: int
+    digest: str
+    sizes: str
+    failures: tuple[Failure, ...]
+    effort: Effort
+
+    @property
+    def embedded(self) -> int:
+        return self.rows - len(self.failures)
+
+
+class Counts(Frozen):
+    """`rows` is unknown until the input has been read to its end. `skipped` files are not rows."""
+
+    rows: int | None = None
+    embedded: int = 0
+    failed: int = 0
+    skipped: int = 0
+
+
+class Cause(Frozen):
+    code: str
+    message: str
+    count: int
+    example: str
+
+
+class Stages(Frozen):
+    """Over the `seconds` in which any part was in work: how busy the stages were, and their mean seconds per row."""
+
+    seconds: float
+    rows: int
+    workers: int
+    model_busy: float
+    decode_busy: float
+    decode_cores_busy: float
+    fetch_seconds: float
+    decode_seconds: float
+    model_seconds: float
+
+
+class RunFile(Frozen):
+    """run.json. `counts`, `causes` and `stages` are brought up to date when an attempt ends."""
+
+    format: int = FORMAT
+    id: str
+    state: RunState = "running"
+    model: str
+    version: int
+    fingerprint: str
+    output: str | None
+    per_image: bool
+    shape: tuple[int, ...] | None
+    sources: str
+    manifest_folders: tuple[str, ...] = ()
+    input_digest: str | None = None
+    first_part_rows: int
+    max_part_rows: int
+    created: float
+    counts: Counts = Counts()
+    causes: tuple[Cause, ...] = ()
+    stages: Stages | None = None
+
+    @property
+    def ref(self) -> str:
+        return f"{self.model}:{self.version}"
+
+
+async def find_run(folder: Folder) -> RunFile | None:
+    data = await folder.get(RUN_FILE)
+    if data is None:
+        return None
+    shown = printable(folder.where, 300)
+    try:
+        check_format(json.loads(data)["format"], f"The run in {shown}", FORMAT)
+        return RunFile.model_validate_json(data)
+    except (ValueError, KeyError, TypeError):
+        raise InferqError("conflict", f"The {RUN_FILE} in {shown} is damaged, or is not inferq's.") from None
+
+
+async def read_run(folder: Folder) -> RunFile:
+    if run := await find_run(folder):
+        return run
+    raise InferqError("bad_input", f"There is no run in {printable(folder.where, 300)}: it has no {RUN_FILE}.")
+
+
+async def write_run(folder: Folder, run: RunFile) -> None:
+    await folder.put(RUN_FILE, run.model_dump_json(indent=2).encode() + b"\n")
+
+
+async def finished_parts(folder: Folder) -> list[int]:
+    stems = (name.removesuffix(".json") for name in await folder.names(MARKERS))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
+async def markers(folder: Folder, parts: Iterable[int] | None = None) -> AsyncIterator[Marker]:
+    """The markers of these parts, or of all, in order. One that is damaged leaves its part unfinished."""
+    numbers = list(await finished_parts(folder) if parts is None else parts)
+    for start in range(0, len(numbers), 32):
+        for data in await asyncio.gather(*(folder.get(marker_file(part)) for part in numbers[start : start + 32])):
+            try:
+                marker = Marker.model_validate_json(data or b"")
+            except ValueError:
+                continue
+            yield marker

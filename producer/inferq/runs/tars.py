@@ -1,0 +1,79 @@
+"""WebDataset tars, in which the files of one sample share a name up to its first dot."""
+
+import itertools
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
+
+import pyarrow as pa
+
+from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, as_text, has_image_name, storable, unreadable
+from inferq.text import printable, size
+
+SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_SIDECARS = ("txt", "cls", "json")
+_CHUNK_BYTES = 8 << 20
+
+
+class _Member(NamedTuple):
+    name: str
+    key: str
+    extension: str
+    size: int
+    data: bytes | None
+
+
+def read(name: str, file: IO[bytes], max_bytes: int, skip: Callable[[], None]) -> Iterator[Chunk]:
+    """One row per image, with its sample's key and text files as columns."""
+    entries: list[Entry] = []
+    texts: list[dict[str, str]] = []
+    held = 0
+    for key, group in itertools.groupby(_members(name, file, max_bytes, skip), lambda member: member.key):
+        members = list(group)
+        sidecars = {
+            each.extension: each.data.decode(errors="backslashreplace")
+            for each in members
+            if each.extension in _SIDECARS and each.data is not None
+        }
+        for member in members:
+            if member.extension not in _SIDECARS:
+                entries.append(_entry(name, member, max_bytes))
+                texts.append({"key": key, **sidecars})
+                held += member.size
+        if len(entries) >= CHUNK_ROWS or held >= _CHUNK_BYTES:
+            yield _chunk(entries, texts)
+            entries, texts, held = [], [], 0
+    if entries:
+        yield _chunk(entries, texts)
+
+
+def _members(name: str, file: IO[bytes], max_bytes: int, skip: Callable[[], None]) -> Iterator[_Member]:
+    try:
+        with tarfile.open(fileobj=file, mode="r:*") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # or it remembers every member
+                folder, slash, base = member.name.removeprefix("./").rpartition("/")
+                stem, _, extension = base.partition(".")
+                if member.isfile() and stem and (has_image_name(base) or extension.lower() in _SIDECARS):
+                    content = archive.extractfile(member) if member.size <= max_bytes else None
+                    data = content.read() if content else None
+                    yield _Member(folder + slash + base, folder + slash + stem, extension.lower(), member.size, data)
+                elif not member.isdir():
+                    skip()
+    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        cause = str(error).partition("\n")[0].rstrip(":")
+        raise unreadable(name, f"it is damaged, cut short or not a tar ({cause})") from None
+
+
+def _entry(name: str, member: _Member, max_bytes: int) -> Entry:
+    source = storable(f"{name}#{member.name}")
+    if member.data is None:
+        cause = f"{printable(source, 300)} has {size(member.size)}, and the limit for an image is {size(max_bytes)}."
+        return Entry(source, problem=("too_large", cause))
+    return Entry(source, data=member.data, size=member.size)
+
+
+def _chunk(entries: list[Entry], texts: list[dict[str, str]]) -> Chunk:
+    names = [name for name in ("key", *_SIDECARS) if any(name in each for each in texts)]
+    return Chunk(entries, pa.table({name: as_text(each.get(name) for each in texts) for name in names}))

@@ -1,0 +1,22 @@
+"""Reads sources as a run does, with no stack."""
+
+from inferq.runs.rows import join
+from inferq.runs.sources import Sources
+from inferq.settings import Settings
+
+
+def sources(*names, column=None, out="/nowhere", read_local=True, **settings):
+    return Sources([str(name) for name in names], column, str(out), Settings(**settings), None, read_local)
+
+
+def entries(*names, **options):
+    return [entry for chunk in sources(*names, **options).chunks() for entry in chunk.entries]
+
+
+def table(*names, **options):
+    """The rows as dicts of `source` and the columns that pass through."""
+    chunks = list(sources(*names, **options).chunks())
+    found = [entry.source for chunk in chunks for entry in chunk.entries]
+    tables = [chunk.columns for chunk in chunks if chunk.columns is not None]
+    others = join(tables).to_pylist() if tables else [{}] * len(found)
+    return [{"source": source, **row} for source, row in zip(found, others, strict=True)]
