@@ -1,1 +1,1 @@
-"""Everything about a model: images in, graphs built and checked, and how they run."""
+"""Everything about a model: importing it, checking it, feeding it images and running it."""

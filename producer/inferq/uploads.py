@@ -36,7 +36,7 @@ class ModelConfig(Frozen):
 
     inputs: Sequence[TensorConfig] = ()
     outputs: Sequence[TensorConfig] = ()
-    max_batch_size: int = Field(0, ge=0)
+    max_batch_size: int = Field(default=0, ge=0)
 
 
 class UploadOptions(Frozen):
@@ -44,14 +44,14 @@ class UploadOptions(Frozen):
 
     model_config = ConfigDict(extra="forbid")
 
-    version: int | None = Field(None, ge=1, lt=10**18)
+    version: int | None = Field(default=None, ge=1, lt=10**18)
     config: ModelConfig | None = None
     precision: Precision | None = None
-    max_batch: int | None = Field(None, ge=0)
+    max_batch: int | None = Field(default=None, ge=0)
     embedding_output: str | None = None
     pooling: Pooling | None = None
     normalize: bool | None = None
-    pool: str | None = Field(None, pattern=POOL_PATTERN)
+    pool: str | None = Field(default=None, pattern=POOL_PATTERN)
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

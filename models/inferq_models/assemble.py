@@ -1,0 +1,192 @@
+"""Turns a draft into a checked version: its folder of files and its spec."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from inferq.errors import InferqError
+from inferq.specs import EmbeddingSpec, FileSpec, ModelSpec, Shape, check_name
+from inferq.storage.layout import CONFIG, SPEC, TOMBSTONE
+from inferq.tensors import show_shape
+from inferq.uploads import PREPROCESS_FILE, UploadOptions
+from inferq_models import config, onnxfile, processor, samples, signature, trial
+from inferq_models.draft import ENTRY, Declared, Draft, Parameters
+from inferq_models.embedding import embedding_shape, extract
+from inferq_models.files import inside, place, refuse
+from inferq_models.runner import Device, OnnxRunner
+
+IMAGE_BATCH = 64
+_RESERVED = (ENTRY, CONFIG, PREPROCESS_FILE, SPEC, TOMBSTONE)
+
+
+def with_options(draft: Draft, options: UploadOptions) -> Draft:
+    declared = config.override(draft.declared, options.config) if options.config else draft.declared
+    chosen = options.model_dump(include={"embedding_output", "pooling", "normalize", "pool"}, exclude_none=True)
+    max_batch = declared.max_batch if options.max_batch is None else options.max_batch
+    return replace(draft, declared=declared.but(max_batch=max_batch, parameters=declared.parameters.but(**chosen)))
+
+
+def assemble(draft: Draft, folder: Path, samples_folder: Path | None, device: Device) -> tuple[ModelSpec, trial.Trial]:
+    """Checks the draft, makes the trial run and fills `folder`."""
+    declared, parameters = draft.declared, draft.declared.parameters
+    weights = _place_graph(draft.graph, folder)
+    spec = _describe(draft)
+    try:
+        runner = OnnxRunner(spec, folder, device)
+    except InferqError as error:
+        raise refuse(error.message) from None
+
+    spec = spec.but(max_batch=_batch_size(spec, declared))
+    given = (samples.given(spec, samples_folder) if samples_folder else []) or draft.samples
+    result = trial.run(spec, runner, [given] if given else samples.made_up(spec, trial.ROWS), made_up=not given)
+    if spec.max_batch and (mixing := trial.row_mixing(spec, runner, result)):
+        if declared.max_batch:
+            raise _not_batchable(spec, mixing)
+        spec = spec.but(max_batch=0)
+    if spec.max_batch:
+        spec = spec.but(
+            inputs=signature.with_batch_axis(spec.inputs),
+            outputs=signature.with_batch_axis(spec.outputs),
+            queue_delay=declared.queue_delay,
+        )
+    if spec.image:
+        spec = spec.but(embedding=_embedding(spec, parameters, result))
+    elif parameters.embedding_output or parameters.pooling or parameters.normalize:
+        raise refuse(
+            f"--embedding-output, --pooling and --normalize apply to image models, and {spec.name} has no "
+            f"{PREPROCESS_FILE}. Give one with --preprocess, or leave them out and call the model with infer."
+        )
+
+    spec = spec.but(trial_seconds=result.seconds)
+    return _write(spec, draft, folder, weights), result
+
+
+def _place_graph(graph: Path, folder: Path) -> list[str]:
+    files = onnxfile.with_external_data(graph)
+    del files[graph.name]
+    if taken := [name for name in files if name in _RESERVED]:
+        raise refuse(f"{graph.name} keeps weights in {taken[0]}, a name that inferq needs. Save it under another.")
+    for name, path in {ENTRY: graph, **files}.items():
+        place(path, folder / name)
+    return [ENTRY, *files]
+
+
+def _describe(draft: Draft) -> ModelSpec:
+    declared, parameters = draft.declared, draft.declared.parameters
+    inputs, outputs = signature.read(onnxfile.outline(draft.graph), declared)
+    image = None
+    if draft.processor is not None:
+        image = signature.image_input(inputs, processor.parse(draft.processor), parameters.image_input)
+        inputs = tuple(each for each in inputs if declared.inputs or not each.optional)
+    outputs = tuple(
+        each.but(labels=inside(each.labels or f"labels-{index}.txt", CONFIG) if each.name in declared.labels else None)
+        for index, each in enumerate(outputs)
+    )
+    return ModelSpec(
+        name=check_name(draft.name),
+        version=0,
+        precision=parameters.precision,
+        agreement=parameters.agreement,
+        pool=parameters.pool,
+        inputs=inputs,
+        outputs=outputs,
+        image=image,
+    )
+
+
+def _batch_size(spec: ModelSpec, declared: Declared) -> int:
+    """The batch size to put to the trial."""
+    wanted = declared.max_batch
+    if wanted is None:
+        wanted = IMAGE_BATCH if spec.image and all(len(each.shape or ()) > 3 for each in spec.inputs[:1]) else 0
+    if wanted and (obstacle := signature.batch_obstacle(spec.inputs, spec.outputs, wanted)):
+        if declared.max_batch:
+            raise _not_batchable(spec, obstacle)
+        return 0
+    return wanted
+
+
+def _not_batchable(spec: ModelSpec, reason: str) -> InferqError:
+    return refuse(f"{spec.name} is declared to take batches, but {reason}. Set max_batch_size or --max-batch to 0.")
+
+
+def _embedding(spec: ModelSpec, parameters: Parameters, result: trial.Trial) -> EmbeddingSpec:
+    shapes = _output_shapes(spec, result)
+    choices = ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
+    output = parameters.embedding_output or (next(iter(shapes)) if len(shapes) == 1 else None)
+    if not shapes:
+        raise refuse(f"{spec.name} has no numeric output to embed with. Add it without a preprocessor config.")
+    if output is not None and output not in shapes:
+        raise refuse(f"{spec.name} has no output {output!r}. Choose --embedding-output from {choices}.")
+    if output and len(shapes[output]) == 2 and parameters.pooling is None:
+        raise refuse(
+            f"Output {output} of {spec.name} has {show_shape(shapes[output])} for each image: one vector per token. "
+            "Choose --pooling cls (the first token), mean (their average) or none (all of them)"
+            + (f", or another --embedding-output from {choices}." if len(shapes) > 1 else ".")
+        )
+    if output and parameters.pooling == "cls" and len(shapes[output]) > 2:
+        raise refuse(
+            f"Output {output} has {show_shape(shapes[output])} and no class token. Use --pooling mean or none."
+        )
+
+    settings = EmbeddingSpec(
+        output=output,
+        pooling=parameters.pooling or "none",
+        normalize=parameters.normalize,
+        keep_batch_axis=parameters.keep_batch_axis,
+    )
+    pooled = {name: embedding_shape(settings, shape) for name, shape in shapes.items()}
+    settings = settings.but(shapes={name: None if -1 in shape else shape for name, shape in pooled.items()})
+    if output:
+        try:
+            extract(spec.but(embedding=settings), output, result.first[output][: 1 if spec.max_batch else None])
+        except InferqError:
+            raise refuse(
+                f"Output {output} of {spec.name} held NaN or infinity in the trial run. "
+                "Check the model and its preprocessing."
+            ) from None
+    return settings
+
+
+def _output_shapes(spec: ModelSpec, result: trial.Trial) -> dict[str, Shape]:
+    """Each numeric output's shape for one image. A free length is taken from the trial if the input's size is fixed."""
+    fixed = bool(spec.image and spec.image.preprocess and spec.image.preprocess.fixed_size)
+    shapes = {}
+    for tensor in spec.outputs:
+        seen = result.first[tensor.name].shape
+        declared = (-1,) * len(seen) if tensor.shape is None else tensor.shape
+        # Without a batch axis, a free length may count what the model found in the picture.
+        shape = seen if fixed and spec.max_batch else declared
+        if tensor.datatype != "BYTES":
+            shapes[tensor.name] = shape[1:] if spec.max_batch or seen[:1] == (1,) else shape
+    return shapes
+
+
+def _write(spec: ModelSpec, draft: Draft, folder: Path, weights: list[str]) -> ModelSpec:
+    texts = {CONFIG: config.render(spec, draft.declared.parameters)}
+    if draft.processor is not None:
+        texts[PREPROCESS_FILE] = json.dumps(draft.processor, indent=2, sort_keys=True) + "\n"
+    for tensor in spec.outputs:
+        if tensor.labels:
+            if tensor.labels in (*_RESERVED, *weights):
+                raise refuse(f"The labels of {tensor.name} are in {tensor.labels}, a name that is taken. Rename it.")
+            lines = (" ".join(label.splitlines()) for label in draft.declared.labels[tensor.name])
+            texts[tensor.labels] = "".join(f"{line}\n" for line in lines)
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
+
+    files = {name: _file_spec(folder / name) for name in sorted([*weights, *texts])}
+    identity = {
+        "weights": [files[name].sha256 for name in weights],
+        "image": spec.image and spec.image.model_dump(),
+        "embedding": spec.embedding and spec.embedding.model_dump(exclude={"shapes"}),
+        "precision": spec.precision,
+    }
+    return spec.but(files=files, fingerprint=hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest())
+
+
+def _file_spec(path: Path) -> FileSpec:
+    with path.open("rb") as file:
+        return FileSpec(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=path.stat().st_size)

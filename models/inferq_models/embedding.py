@@ -1,0 +1,85 @@
+"""The steps on either side of an image model: pixels to its inputs, and an output to the embedding."""
+
+import numpy as np
+
+from inferq.errors import InferqError
+from inferq.specs import EmbeddingSpec, ModelSpec, Preprocess, Shape
+from inferq.tensors import DTYPES, Array, Tensors, fits, show_shape
+
+PIXEL_MASK = "pixel_mask"
+"""The input by which DETR and its kin tell the picture from its padding."""
+
+
+def feed(spec: ModelSpec, pixels: Array) -> Tensors:
+    """One image's inputs. A graph that takes uint8 does its own normalising."""
+    if spec.image is None or spec.image.preprocess is None:
+        raise InferqError("bad_input", f"{spec.ref} does not take pixels. Call it with infer.")
+    preprocess, channels_last = spec.image.preprocess, spec.image.channels_last
+    inputs = {each.name: each for each in spec.inputs}
+    target = inputs[spec.image.name]
+    height, width = pixels.shape[:2]
+    rows, columns = preprocess.pad or (height, width)
+    if height > rows or width > columns:
+        raise InferqError(
+            "bad_image", f"The image has {width} x {height} pixels, and {spec.ref} takes at most {columns} x {rows}."
+        )
+
+    if target.datatype == "UINT8":
+        array = np.pad(pixels, ((0, rows - height), (0, columns - width), (0, 0))) if preprocess.pad else pixels
+        array = array if channels_last else array.transpose(2, 0, 1)
+    else:
+        array = _planes(pixels, preprocess, rows, columns)
+        array = array.transpose(1, 2, 0) if channels_last else array
+    array = np.ascontiguousarray(array, DTYPES[target.datatype])
+    batched = target.shape is None or len(target.shape) == 4
+    tensors = {target.name: array[None] if batched else array}
+    if not preprocess.fixed_size and not fits(tensors[target.name].shape, target.shape):
+        raise InferqError(
+            "bad_image",
+            f"The image has {width} x {height} pixels after preprocessing, and {spec.ref} takes "
+            f"{show_shape(target.shape)}. Add the model again with a preprocessor config that gives that size.",
+        )
+
+    if companion := inputs.get(PIXEL_MASK):
+        # Some exports fix the mask at a size of their own, which the graph then stretches over the picture.
+        fixed = companion.shape[-2:] if companion.shape and -1 not in companion.shape[-2:] else (rows, columns)
+        mask = np.zeros(fixed, DTYPES[companion.datatype])
+        mask[: -(-height * fixed[0] // rows), : -(-width * fixed[1] // columns)] = 1
+        tensors[PIXEL_MASK] = mask[None] if batched else mask
+    return tensors
+
+
+def _planes(pixels: Array, preprocess: Preprocess, rows: int, columns: int) -> Array:
+    planes = (np.zeros if preprocess.pad else np.empty)((3, rows, columns), np.float32)
+    picture = planes[:, : pixels.shape[0], : pixels.shape[1]]
+    picture[...] = pixels.transpose(2, 0, 1)
+    picture *= np.array(preprocess.scale, np.float32)[:, None, None]
+    picture += np.array(preprocess.offset, np.float32)[:, None, None]
+    return planes
+
+
+def extract(spec: ModelSpec, output: str, array: Array) -> Array:
+    """One image's embedding. Two axes are read as (tokens, features), and three as (features, rows, columns)."""
+    settings = spec.embedding or EmbeddingSpec()
+    # A copy, so that a kept embedding does not keep its whole batch.
+    vector = np.array(array[0] if array.shape[:1] == (1,) else array, np.float32)
+    if settings.pooling != "none" and vector.ndim == 2:
+        vector = vector[0].copy() if settings.pooling == "cls" else vector.mean(axis=0)
+    elif settings.pooling == "mean" and vector.ndim == 3:
+        vector = vector.mean(axis=(1, 2))
+    if not np.isfinite(vector).all():
+        remedy = "Check the model and its preprocessing." if spec.precision == "fp32" else "Try it in fp32."
+        raise InferqError("model_failed", f"Output {output} of {spec.ref} holds NaN or infinity. {remedy}")
+    if settings.normalize and vector.ndim:
+        lengths = np.linalg.norm(vector.astype(np.float64), axis=0 if vector.ndim == 3 else -1, keepdims=True)
+        vector /= np.maximum(lengths, 1e-30)
+    return vector[None] if settings.keep_batch_axis else vector
+
+
+def embedding_shape(settings: EmbeddingSpec, shape: Shape) -> Shape:
+    """The shape that `extract` gives for an output of `shape`, which has no batch axis."""
+    if settings.pooling != "none" and len(shape) == 2:
+        shape = shape[1:]
+    elif settings.pooling == "mean" and len(shape) == 3:
+        shape = shape[:1]
+    return (1, *shape) if settings.keep_batch_axis else shape

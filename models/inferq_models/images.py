@@ -1,0 +1,86 @@
+"""From the bytes of an image file to the pixels that a model sees."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+
+from PIL import Image, UnidentifiedImageError
+
+from inferq.errors import InferqError
+from inferq.specs import Preprocess
+from inferq.tensors import Array
+from inferq.text import printable
+from inferq_models import decode, filetypes, geometry, jpeg
+from inferq_models.resize import resize
+
+_HUGE = 30_000_000
+_LARGEST_RESULT = 4096 * 4096
+_one_huge_picture = threading.Lock()
+
+
+def pixels(data: bytes, preprocess: Preprocess, *, max_pixels: int, name: str) -> Array:
+    """The picture upright, resized and cropped: uint8 RGB of shape (height, width, 3), perhaps read-only."""
+    try:
+        found = jpeg.header(data)
+        result = _from_jpeg(data, found, preprocess, max_pixels, name) if found else None
+        return _from_any(data, preprocess, max_pixels, name) if result is None else result
+    except InferqError:
+        raise
+    except Image.DecompressionBombError as error:
+        size = str(error).partition("(")[2].partition(" ")[0]
+        raise _too_large(name, f"{int(size) / 1e6:.4g} megapixels", max_pixels) from None
+    except MemoryError:
+        raise InferqError("too_large", f"{name} does not fit in the worker's memory. Scale it down.") from None
+    except UnidentifiedImageError:
+        raise InferqError("bad_image", f"{name} {filetypes.explain(data, None)}") from None
+    except Exception as error:  # Decoders raise nearly every built-in type on damaged files.
+        reason = printable(str(error).strip(), 200) or type(error).__name__
+        raise InferqError("bad_image", f"{name} {filetypes.explain(data, reason)}") from None
+
+
+def _from_jpeg(data: bytes, found: jpeg.Header, preprocess: Preprocess, max_pixels: int, name: str) -> Array | None:
+    with _admit(found.height, found.width, max_pixels, name):
+        orientation = decode.orientation(decode.open_image(data, max_pixels)) if found.has_metadata else 1
+        window = _window(found.height, found.width, orientation, preprocess, name)
+        shrink = window.draft(preprocess.resample)
+        samples = jpeg.decode(data, found, shrink)
+        if samples is None:
+            return None
+        small = resize(samples, window.shrunk(shrink), preprocess.resample)
+    return geometry.finish(small, orientation, preprocess.crop)
+
+
+def _from_any(data: bytes, preprocess: Preprocess, max_pixels: int, name: str) -> Array:
+    with decode.open_image(data, max_pixels) as image, _admit(image.height, image.width, max_pixels, name):
+        image.load()
+        # Only now: Pillow turns a TIFF as it loads, and a PNG may hold its metadata after the pixels.
+        orientation = decode.orientation(image)
+        window = _window(image.height, image.width, orientation, preprocess, name)
+        small = resize(decode.flatten(image, data), window, preprocess.resample)
+    return geometry.finish(small, orientation, preprocess.crop)
+
+
+def _admit(height: int, width: int, max_pixels: int, name: str) -> AbstractContextManager[object]:
+    """Checks the size. Huge pictures take turns, so that memory does not grow with the number of threads."""
+    if height * width > max_pixels:
+        raise _too_large(name, f"{width} x {height} pixels ({height * width / 1e6:.4g} megapixels)", max_pixels)
+    if not height * width:
+        raise ValueError("it has no pixels")
+    return _one_huge_picture if height * width > _HUGE else nullcontext()
+
+
+def _window(height: int, width: int, orientation: int, preprocess: Preprocess, name: str) -> geometry.Window:
+    window = geometry.window(height, width, orientation, preprocess)
+    rows, columns = window.rows.length, window.columns.length
+    if rows * columns > max(_LARGEST_RESULT, height * width) and not preprocess.fixed_size:
+        raise InferqError(
+            "too_large",
+            f"{name} has {width} x {height} pixels, which this model would enlarge to {columns} x {rows}. "
+            "Crop it to a less extreme shape.",
+        )
+    return window
+
+
+def _too_large(name: str, size: str, max_pixels: int) -> InferqError:
+    return InferqError(
+        "too_large", f"{name} has {size}, and the limit is {max_pixels / 1e6:.4g} megapixels. Scale it down."
+    )

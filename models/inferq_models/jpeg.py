@@ -1,0 +1,53 @@
+"""The short route for JPEG files: one call into libjpeg-turbo, which also notices missing data."""
+
+from typing import NamedTuple
+
+import simplejpeg
+
+from inferq.tensors import Array
+
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_APP1, _SCAN = 0xE1, 0xDA
+_DAMAGE = ("premature end", "bad huffman code", "instead of rst")
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    has_metadata: bool
+    """Whether there is an EXIF or XMP segment, either of which may turn the picture."""
+
+
+def header(data: bytes) -> Header | None:
+    """None unless `data` starts like a JPEG file. Raises ValueError if the file has no end."""
+    if not data.startswith(b"\xff\xd8\xff"):
+        return None
+    at, frame, has_metadata = 2, b"", False
+    while at + 4 <= len(data) and data[at] == 0xFF:
+        marker = data[at + 1]
+        if marker == _SCAN:
+            # Pillow takes the zeros that fill an unfinished download for picture data.
+            if data.rfind(b"\xff\xd9", at) < 0:
+                raise ValueError("it ends before the picture does")
+            if len(frame) < 5:
+                return None
+            return Header(int.from_bytes(frame[:2]), int.from_bytes(frame[2:4]), frame[4], has_metadata)
+        if marker in _FRAMES:
+            frame = data[at + 5 : at + 10]
+        has_metadata |= marker == _APP1
+        at += 1 if marker == 0xFF else 2 + (data[at + 2] << 8 | data[at + 3])
+    return None
+
+
+def decode(data: bytes, found: Header, shrink: int) -> Array | None:
+    """Grey or RGB samples at 1/`shrink` of the size. None for an unusual file that Pillow may still read."""
+    height, width = -(-found.height // shrink), -(-found.width // shrink)
+    least = {"min_height": height, "min_width": width} if shrink > 1 else {}
+    try:
+        samples: Array = simplejpeg.decode_jpeg(data, "GRAY" if found.channels == 1 else "RGB", **least)
+    except ValueError as error:
+        if any(sign in str(error).lower() for sign in _DAMAGE):
+            raise
+        return None
+    return samples if found.channels < 4 and samples.shape[:2] == (height, width) else None

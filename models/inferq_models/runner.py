@@ -1,0 +1,111 @@
+"""Runs an ONNX model on one device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from inferq.errors import InferqError
+from inferq.specs import ModelSpec, Shape
+from inferq.tensors import Array, Tensors
+from inferq.text import printable
+from inferq_models.runtime import ort
+
+_CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+_FATAL_ONLY = 4
+
+
+@dataclass(frozen=True)
+class Device:
+    provider: Literal["cpu", "cuda", "tensorrt"] = "cpu"
+    threads: int = 1
+
+
+class OnnxRunner:
+    """A loaded model. Any number of threads may call `run` at once."""
+
+    def __init__(self, spec: ModelSpec, folder: Path, device: Device) -> None:
+        self._ref = spec.ref if spec.version else spec.name
+        self._inputs = {each.name: each for each in spec.inputs}
+        self._outputs = {each.name: each for each in spec.outputs}
+        providers = _providers(spec, device)
+        self.provider: str = providers[0][0]
+        try:
+            self._session = ort.InferenceSession(
+                str(folder / spec.entry), _options(device), providers=providers, enable_fallback=0
+            )
+        except Exception as error:
+            reason = _reason(error).replace(f"{folder}/", "")
+            raise InferqError("model_failed", f"{self._ref} does not load on {device.provider}: {reason}") from None
+        # Where a provider's libraries are missing, ONNX Runtime only logs a line and carries on with the CPU.
+        if self.provider not in self._session.get_providers():
+            raise InferqError(
+                "model_failed",
+                f"{self._ref} cannot run on {device.provider}: ONNX Runtime did not start {self.provider}. "
+                "Install inferq[gpu] and check the NVIDIA driver, or run the worker on the CPU.",
+            )
+
+    def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        """The named outputs, or all if none is named."""
+        names = list(dict.fromkeys(outputs or self._outputs))
+        try:
+            results = self._session.run(names, {name: self._to_graph(name, array) for name, array in inputs.items()})
+            return {name: self._from_graph(name, array) for name, array in zip(names, results, strict=True)}
+        except Exception as error:
+            raise InferqError("model_failed", f"{self._ref} failed on this input: {_reason(error)}") from None
+
+    def _to_graph(self, name: str, array: Array) -> Array:
+        spec = self._inputs[name]
+        if spec.datatype == "BYTES":
+            # ONNX Runtime would take the repr of a bytes object.
+            texts = [each.decode() if isinstance(each, bytes) else each for each in array.ravel().tolist()]
+            array = np.array(texts, object).reshape(array.shape)
+        return array if spec.reshape is None else _reshape(array, spec.shape, spec.reshape)
+
+    def _from_graph(self, name: str, array: Array | None) -> Array:
+        if array is None:
+            raise ValueError(f"it gave no value for its optional output {name}")
+        spec = self._outputs[name]
+        return array if spec.reshape is None else _reshape(array, spec.reshape, spec.shape)
+
+
+def _reshape(array: Array, source: Shape | None, target: Shape | None) -> Array:
+    """As in Triton, the free axes keep their lengths and their order."""
+    free = iter([length for length, declared in zip(array.shape, source or (), strict=True) if declared == -1])
+    return array.reshape([next(free) if length == -1 else length for length in target or ()])
+
+
+def _options(device: Device) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = device.threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = _FATAL_ONLY
+    # Spinning threads would take the cores that decode images.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def _providers(spec: ModelSpec, device: Device) -> list[tuple[str, dict[str, str]]]:
+    if device.provider == "cpu":
+        return [(_CPU, {})]
+    _load_cuda()
+    # cuDNN's exhaustive search would run again for every new batch size.
+    cuda = (_CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})
+    if device.provider == "cuda":
+        return [cuda, (_CPU, {})]
+    return [(_TENSORRT, {"trt_fp16_enable": str(spec.precision == "fp16")}), cuda, (_CPU, {})]
+
+
+@cache
+def _load_cuda() -> None:
+    """Finds the CUDA and cuDNN libraries that pip installed."""
+    if _CUDA in ort.get_available_providers():
+        ort.preload_dlls()
+
+
+def _reason(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return printable(text.split(" : ", 3)[-1] if text.startswith("[ONNXRuntimeError]") else text, 600)

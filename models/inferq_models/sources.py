@@ -1,0 +1,91 @@
+"""Recognises what was uploaded, and makes a draft of each model in it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from inferq.errors import InferqError
+from inferq.storage.layout import CONFIG
+from inferq.uploads import PREPROCESS_FILE
+from inferq_models import archive, builders, config, processor, repository, selection
+from inferq_models.draft import ENTRY, Declared, Draft
+from inferq_models.files import HUB_CONFIG, inside, list_files, read_json, refuse
+
+Processor = Mapping[str, Any] | None
+
+
+def drafts(name: str, source: Path, preprocess: Processor, scratch: Path, max_bytes: int) -> list[Draft]:
+    """The model called `name` comes first. `preprocess` takes the place of the source's own preprocessor config."""
+    names = list_files(source)
+    if len(names) == 1 and names[0].lower().endswith(archive.SUFFIXES):
+        archive.unpack(source / names[0], scratch / "unpacked", max_bytes)
+        source = scratch / "unpacked"
+        names = list_files(source)
+    if folders := repository.model_folders(names):
+        return _from_repository(name, [source / each for each in folders], preprocess)
+    while len(tops := {each.partition("/")[0] for each in names}) == 1 and (source / min(tops)).is_dir():
+        source /= min(tops)
+        names = list_files(source)
+
+    settings = read_json(source / HUB_CONFIG) if HUB_CONFIG in names else {}
+    if preprocess is None and PREPROCESS_FILE in names:
+        preprocess = read_json(source / PREPROCESS_FILE)
+        # Speech models have a file of this name too.
+        preprocess = None if "sampling_rate" in preprocess else preprocess
+    if preprocess is not None:
+        preprocess = processor.with_class(preprocess, settings.get("model_type"))
+    if selection.buildable(names, settings):
+        return builders.build(name, source, settings, preprocess, scratch)
+    graph = selection.graph(names, "The upload")
+    if graph is None:
+        raise selection.no_model(names, settings, "The upload")
+    return [Draft(name, source / graph, Declared(labels=selection.labels(settings)), preprocess)]
+
+
+def _from_repository(name: str, folders: list[Path], preprocess: Processor) -> list[Draft]:
+    if len(folders) == 1:
+        return _from_model_folder(name, folders[0], preprocess)
+    names = [each.name for each in folders]
+    if len(set(names)) < len(names):
+        raise refuse(f"The upload holds several models of one name: {', '.join(names)}. Add one repository at a time.")
+    if preprocess is not None and name not in names:
+        raise refuse(f"--preprocess is for one model, and {name} is none of the repository's: {', '.join(names)}.")
+    found = []
+    for folder in sorted(folders, key=lambda each: each.name != name):
+        try:
+            each = _from_model_folder(folder.name, folder, preprocess if folder.name == name else None)
+        except InferqError as error:
+            raise InferqError(error.code, f"{folder.name}: {error.message}") from None
+        found += [replace(draft, companion=name in names and folder.name != name) for draft in each]
+    return found
+
+
+def _from_model_folder(name: str, folder: Path, preprocess: Processor) -> list[Draft]:
+    """The highest version comes first."""
+    message = config.read(folder / CONFIG)
+    if (platform := config.platform(message)) != "onnx":
+        raise refuse(f"{CONFIG} is for the {platform} backend, which inferq does not run. Export the model to ONNX.")
+    present = repository.versions(folder)
+    chosen: list[int | None] = [*reversed(config.served_versions(message, present))] if present else [None]
+    found = []
+    for version in chosen:
+        home = folder / str(version or "")
+        own = next((each / PREPROCESS_FILE for each in (home, folder) if (each / PREPROCESS_FILE).is_file()), None)
+        settings = read_json(own) if own and preprocess is None else preprocess
+        graph = _graph(home, message.default_model_filename, f"Version {version}" if version else "The folder")
+        found.append(Draft(name, graph, config.declare(message, (home, folder)), settings, version))
+    return found
+
+
+def _graph(home: Path, named: str, what: str) -> Path:
+    names = list_files(home)
+    path = home / (inside(named, CONFIG) if named else selection.graph(names, what) or ENTRY)
+    # Triton lets a folder stand in for the file, to hold a graph together with its external data.
+    path = path / ENTRY if path.is_dir() else path
+    if not path.is_file():
+        raise refuse(
+            f"{what} has no {named or ENTRY}; it holds {', '.join(names[:8]) or 'nothing'}. "
+            f"The layout is NAME/{CONFIG} and NAME/1/{ENTRY}."
+        )
+    return path
