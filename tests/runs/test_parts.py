@@ -67,8 +67,8 @@ def test_a_checkpoint_drops_old_failures_and_changed_files():
 
 
 def effort(**values):
-    usual = dict(worker="w", started=0, finished=10, cores=2, decode_threads=2, model_threads=2, rows=100)
-    return Effort(**usual | dict(fetch=0, decode=0, model=0) | values)
+    usual = {"worker": "w", "started": 0, "finished": 10, "cores": 2, "decode_threads": 2, "model_threads": 2}
+    return Effort(**usual | {"rows": 100, "fetch": 0, "decode": 0, "model": 0} | values)
 
 
 def test_the_limiting_stage_is_named():

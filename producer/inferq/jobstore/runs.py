@@ -106,9 +106,6 @@ class RunStore:
     async def open_parts(self, attempt: str) -> int:
         return int(await self._link.do("SCARD", keys.PARTS + attempt))
 
-    async def is_open(self, attempt: str, part: int) -> bool:
-        return bool(await self._link.do("SISMEMBER", keys.PARTS + attempt, part))
-
     async def latest(self, limit: int) -> list[Progress]:
         found = []
         for run in await self._link.do("ZREVRANGE", keys.RUNS, 0, limit - 1):

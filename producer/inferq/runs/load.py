@@ -70,15 +70,19 @@ def _one_shape(arrays: list[Array]) -> tuple[int, ...]:
     return arrays[0].shape
 
 
+def own_storage() -> Storage:
+    """The S3 of the deployment or of the running stack, or else the user's own."""
+    settings = Settings.load()
+    with suppress(InferqError):
+        settings = settings.located()
+    return Storage(settings, _PATIENCE)
+
+
 @contextmanager
 def _opened(out: str | os.PathLike[str]) -> Iterator[Folder]:
     where = locate(out)
     if not where.startswith("s3://"):
         yield LocalFolder(where)
         return
-    settings = Settings.load()
-    # An output in the user's own S3 needs no deployment.
-    with suppress(InferqError):
-        settings = settings.located()
-    with closing(Storage(settings, _PATIENCE)) as storage:
+    with closing(own_storage()) as storage:
         yield S3Folder(storage, where)

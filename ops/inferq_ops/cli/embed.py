@@ -1,0 +1,148 @@
+"""`inferq embed`: one image as a job, or any number as a bulk run."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inferq_ops.cli.options import Json
+from inferq_ops.cli.runs import see_through
+
+_URLS = ("http://", "https://", "s3://")
+
+
+def embed(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="Images, URLs, folders, s3:// prefixes, WebDataset tars or manifests (text, CSV, TSV, JSON Lines, "
+            "Parquet). - reads a manifest from standard input.",
+        ),
+    ],
+    out: Annotated[
+        str, typer.Option("--out", "-o", metavar="OUT", help="A folder or an s3:// prefix, or x.npy for one image.")
+    ],
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", metavar="MODEL", help="NAME or NAME:VERSION. Default: dinov2-small.")
+    ] = None,
+    allow_fetch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="RULE", help="A private host, range or prefix that this command's own workers may read."),
+    ] = None,
+    column: Annotated[str | None, typer.Option(metavar="NAME", help="The manifest's column of URLs or paths.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the run is queued.")] = False,
+    per_image: Annotated[bool, typer.Option("--per-image", help="Write one .npy file for each image.")] = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Try the rows that failed in OUT again.")
+    ] = False,
+    embedding_output: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's output to use, if it has several.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Embed images. The same command again resumes a run that was cut short."""
+    from inferq.errors import InferqError
+    from inferq.text import redact
+    from inferq_ops.cli import common
+
+    single = out.lower().endswith(".npy")
+    if single and (sources[1:] or out.startswith("s3://") or column or detach or per_image or retry_failed):
+        raise typer.BadParameter(
+            "a .npy output is a local file for one image. For a run, name a folder or an s3:// prefix."
+        )
+    if detach and not (out.startswith("s3://") and common.is_standing()):
+        raise typer.BadParameter(
+            "--detach needs a stack that outlives this command (`inferq up`, or INFERQ_REDIS_URL) and an s3:// output."
+        )
+    for source in sources:
+        if source != "-" and "://" not in source and not os.path.exists(source):  # noqa: PTH110
+            raise InferqError(
+                "bad_input", f"{redact(source) or 'An empty name'} is neither a URL nor a file or folder."
+            )
+    rules = [*(allow_fetch or ()), *_named(sources)]
+    if single:
+        return common.run(_one(sources[0], Path(out), model, embedding_output, rules, as_json))
+
+    async def bulk() -> int:
+        import asyncio
+        import importlib
+
+        from inferq.runs import api
+
+        loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.follower"))
+        outputs = [out] if out.startswith("s3://") else []
+        async with common.connected(workers=not detach, allow_fetch=rules, allow_output=outputs) as q:
+            await loading
+            run = await api.begin(
+                lambda: q.deployment,
+                sources,
+                out,
+                model=model,
+                column=column,
+                per_image=per_image,
+                retry_failed=retry_failed,
+                output=embedding_output,
+                resolve=functools.partial(common.ensure_model, q),
+            )
+            try:
+                if not detach:
+                    return await see_through(q.deployment, run, as_json)
+                await run.queue(throttle=False)
+            except asyncio.CancelledError:
+                await run.interrupt()
+                common.err.print("Stopped. The same command again resumes the run.")
+                raise
+            progress = await run.progress()
+        if as_json:
+            common.print_json(progress.as_json())
+        else:
+            common.out.print(run.id)
+            common.err.print(f"Queued {progress.rows:,} rows. Follow them with: inferq runs wait {run.id}")
+        return 0
+
+    raise typer.Exit(common.run(bulk()))
+
+
+def _named(sources: list[str]) -> list[str]:
+    """Fetch rules for what the command line names. A manifest in S3 stands for the folder that it lies in."""
+    from inferq.policy import file_rule
+
+    local = [Path(each) for each in sources if "://" not in each and each != "-"]
+    # Single files are staged in packs instead: a shell pattern may name more of them than a variable can hold.
+    rules = [file_rule(path) for path in local if path.is_dir()]
+    for source in sources:
+        if source.startswith("s3://"):
+            folder, _, name = source.rpartition("/")
+            rules.append(folder if "." in name and folder != "s3:/" else source)
+    return [rule for rule in dict.fromkeys(rules) if "," not in rule]
+
+
+async def _one(source: str, out: Path, model: str | None, output: str | None, rules: list[str], as_json: bool) -> None:
+    from inferq.errors import InferqError
+    from inferq.home import write_whole
+    from inferq.policy import path_of
+    from inferq.tensors import to_npy
+    from inferq.text import printable
+    from inferq_ops.cli import common
+
+    path = path_of(source) if source.startswith("file://") else Path(source)
+    if (
+        source == "-"
+        or path.is_dir()
+        or path.suffix.lower() in (".txt", ".csv", ".tsv", ".jsonl", ".parquet", ".gz", ".tar")
+    ):
+        raise typer.BadParameter(f"{printable(str(out))} can hold one image. For many, name a folder as the output.")
+    async with common.connected(workers=True, allow_fetch=rules) as q:
+        spec = await common.ensure_model(q, model)
+        job = await q.embed(source if source.lower().startswith(_URLS) else path, model=spec.ref, output=output)
+        vector = await job.result()
+    try:
+        write_whole(out, to_npy(vector))
+    except OSError as error:
+        raise InferqError("bad_input", f"{printable(str(out))} cannot be written: {error.strerror}.") from None
+    if as_json:
+        return common.print_json({"out": str(out), "model": spec.ref, "shape": vector.shape})
+    return common.out.print(f"Wrote {printable(str(out))}: {vector.dtype} {list(vector.shape)} from {spec.ref}")
