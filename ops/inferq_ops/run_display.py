@@ -40,11 +40,12 @@ class Pace:
 
 
 def describe(progress: Progress, per_second: float | None) -> str:
-    words = [f"{progress.done:,} of {progress.rows:,}{'' if progress.planned else '+'}"]
+    done = progress.done + progress.saved
+    words = [f"{done:,} of {progress.rows:,}{'' if progress.planned else '+'}"]
     if per_second:
         words.append(rate(per_second))
-        if progress.planned and progress.done < progress.rows:
-            words.append(f"{duration(max(1, (progress.rows - progress.done) / per_second))} left")
+        if progress.planned and done < progress.rows:
+            words.append(f"{duration(max(1, (progress.rows - done) / per_second))} left")
     return ", ".join([*words, f"{progress.failed:,} failed"])
 
 
@@ -55,7 +56,7 @@ async def show(deployment: Deployment, run: str, console: Console) -> None:
         while True:
             with contextlib.suppress(InferqError):
                 progress, now = await deployment.runs.progress(run), time.monotonic()
-                draw(progress, describe(progress, pace.note(now, progress.done)))
+                draw(progress, describe(progress, pace.note(now, progress.done + progress.saved)))
                 if now - checked > _WORKERLESS_SECONDS and progress.state == "running":
                     workers = await deployment.leases.workers()
                     alone = bool(workers) and not any(progress.pool in worker.pools for worker in workers)
@@ -74,7 +75,7 @@ def _bar(console: Console) -> Iterator[Callable[[Progress, str], None]]:
     with Bar(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False) as bar:
         task = bar.add_task("", total=None)
         yield lambda progress, text: bar.update(
-            task, description=text, completed=progress.done, total=progress.rows or None
+            task, description=text, completed=progress.done + progress.saved, total=progress.rows or None
         )
 
 

@@ -80,6 +80,15 @@ def test_a_detached_run_finishes_with_no_client(cli, q, origin, gated, listed, s
     assert "already ended" in cli("runs", "cancel", run).stdout
 
 
+def test_cancelling_ends_the_command_that_follows_the_run(fragile_cli, gated, listed, out):
+    cli = fragile_cli
+    command = cli.start("embed", listed(gated(300, held=290)), "-o", out, "-m", "light", stderr=subprocess.PIPE)
+    until(lambda: parts_in(out))
+    assert "Cancelled" in cli("runs", "cancel", json.loads((out / "run.json").read_text())["id"]).stdout
+    assert b"was cancelled" in command.communicate(timeout=20)[1]
+    assert (command.returncode, json.loads((out / "run.json").read_text())["state"]) == (1, "cancelled")
+
+
 def test_ctrl_c_stops_a_run_and_a_second_command_is_kept_out(fragile_cli, origin, gated, listed, out, check):
     call = "embed", listed(gated(600, held=590)), "-o", out, "-m", "light"
     first = fragile_cli.start(*call, stderr=subprocess.PIPE, text=True)

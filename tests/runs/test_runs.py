@@ -75,12 +75,17 @@ def test_manifests_in_s3_and_an_output_there(q, stack, origin, tmp_path, s3_out,
     assert b"fetch_denied" in read_object(stack, f"{s3_out}/failures.csv")
 
 
-def test_an_output_outside_the_allowed_prefixes_is_refused(q, stack, origin):
+def test_an_output_outside_the_allowed_prefixes_is_refused(q, stack, origin, monkeypatch):
     for out, code in (("s3://inferq/models/x", "forbidden"), ("s3://inferq/runs/../models/x", "bad_input")):
         with pytest.raises(InferqError) as raised:
             q.bulk(origin.url(1), out, model="light")
         assert raised.value.code == code
     assert not bucket_keys(stack, "models/x")
+
+    monkeypatch.setattr("inferq.runs.planner.check_writable", lambda *_: None)
+    with pytest.raises(JobFailed, match="Workers may not write"):
+        q.bulk(origin.url(1), "s3://inferq/elsewhere", model="light").wait(30)
+    assert not bucket_keys(stack, "elsewhere/embeddings")
 
 
 def test_one_file_per_image(q, origin, out, check):
@@ -151,6 +156,25 @@ def test_other_input_or_another_model_is_refused_and_the_version_stays(q, origin
     check(out, [1, 2, 3])
 
 
+def test_a_damaged_marker_and_stray_files_do_no_harm(q, origin, out, check):
+    urls = [origin.add("/brief.png", picture(1))]
+    q.bulk(urls, out, model="light").wait(30)
+    (out / ".parts/000000.json").write_text("{")
+    origin.routes.clear()
+    assert q.bulk(urls, out, model="light").wait(30).failed == 1
+    check(out, [None])
+    assert not list(out.glob("*/part-*"))
+
+
+def test_large_embeddings_go_in_small_parts(q, origin, tmp_path, out):
+    text = """wide (float[N,3,32,32] pixels) => (float[N,255,64,64] embedding) { embedding = Tile(pixels, repeats) }"""
+    model = graphs.save(tmp_path / "wide.onnx", text, repeats=np.array([1, 85, 2, 2]))
+    q.models.upload("wide", model, preprocess=graphs.light(tmp_path)[1]).result(60)
+    q.bulk([origin.url(row) for row in range(18)], out, model="wide").wait(60)
+    assert max(path.stat().st_size for path in out.glob("embeddings/*.npy")) <= 64 << 20
+    assert np.array_equal(inferq.load_run(out)[0][17], q.embed(origin.url(17), model="wide").result(30))
+
+
 def test_a_folder_with_other_embeddings_is_left_alone(q, origin, out):
     (out / "embeddings").mkdir(parents=True)
     (out / "embeddings/part-000000.npy").write_bytes(b"mine")
@@ -158,12 +182,12 @@ def test_a_folder_with_other_embeddings_is_left_alone(q, origin, out):
         q.bulk(origin.url(1), out, model="light")
 
 
-def test_a_cancelled_run_keeps_its_rows_and_resumes(q, stack, origin, gated, out, check):
+def test_a_cancelled_run_keeps_its_rows_and_resumes(q, origin, gated, out, check):
     urls = gated(300, held=290)
     run = q.bulk(urls, out, model="light")
     with pytest.raises(TimeoutError):
         run.wait(0.05)
-    until(lambda: bucket_keys(stack, f"staging/{run.id}/checkpoints/") and run.progress().done)
+    until(lambda: (progress := run.progress()).done + progress.saved == 290)
     assert run.cancel()
     assert not run.cancel()
     with pytest.raises(JobFailed) as raised:

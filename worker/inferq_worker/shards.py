@@ -11,7 +11,7 @@ from collections import defaultdict
 from inferq.errors import InferqError
 from inferq.messages import ShardRequest
 from inferq.runs import parts, summary
-from inferq.runs.folder import S3Folder, Staging, check_writable, embeddings_file, marker_file, metadata_file
+from inferq.runs.folder import S3Folder, Staging, check_writable, marker_file, metadata_file
 from inferq.runs.parts import Checkpoint, ShardInput, Task
 from inferq.runs.state import Effort, Failure, Marker
 from inferq.text import printable
@@ -75,9 +75,6 @@ async def _write(
         arrays, metadata = await asyncio.to_thread(parts.encode_part, part, shard, outcomes.vectors, request.per_image)
         await asyncio.gather(*(out.put(name, data) for name, data in arrays.items()))
         await out.put(metadata_file(part), metadata)
-    else:
-        await out.delete(metadata_file(part))
-        await out.delete(embeddings_file(part))
     marker = Marker(
         part=part,
         first=shard.first,
@@ -194,6 +191,8 @@ class _Rows:
         for row in moved:
             self._fresh.vectors.pop(row, None)
             self._fresh.failures.pop(row, None)
+        request = self._request
+        await self._context.runs.step("saved", request.run, request.attempt, part=request.part, rows=len(outcomes.rows))
         at_stake = len(self._pending)
         if 4 * at_stake <= len(self._shard.tasks):
             # A few stragglers have no work to lose. They keep some weight, which bounds how many pile up.

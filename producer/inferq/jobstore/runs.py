@@ -17,7 +17,10 @@ CLIENT_PATIENCE = 20.0
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run stands. `rows` grows until `planned`; `resumed` rows were finished by earlier attempts."""
+    """Where a run stands. `rows` grows until `planned`; `resumed` rows were finished by earlier attempts.
+
+    `saved` rows are finished too, but not yet `done`: their parts wait for a few slow ones.
+    """
 
     id: str
     attempt: str
@@ -30,6 +33,7 @@ class Progress:
     embedded: int
     failed: int
     resumed: int
+    saved: int
     started_at: float
     finished_at: float | None
     error: InferqError | None
@@ -93,6 +97,7 @@ class RunStore:
         return Progress(
             id=run,
             planned="planned" in fields,
+            saved=sum(int(value) for name, value in fields.items() if name.startswith("saved:")),
             started_at=float(fields["started_at"]),
             finished_at=float(fields.get("finished_at", 0)) or None,
             error=InferqError(fields["code"], fields["message"]) if "code" in fields else None,

@@ -7,7 +7,7 @@ from typing import IO
 
 from inferq.deployment import Deployment
 from inferq.runs import parts
-from inferq.runs.folder import MARKERS, LocalFolder, S3Folder, Staging, embeddings_file, marker_file, metadata_file
+from inferq.runs.folder import MARKERS, LocalFolder, S3Folder, Staging, marker_file, metadata_file
 from inferq.runs.state import Marker, finished_parts, markers
 
 
@@ -72,9 +72,6 @@ class Mirror:
             if not all(await asyncio.gather(*map(self._copy_file, names))):
                 return
             await self._local.put(metadata_file(part), metadata)
-        else:
-            await self._local.delete(metadata_file(part))
-            await self._local.delete(embeddings_file(part))
         await self._local.put(marker_file(part), marker.model_dump_json().encode())
 
     async def _copy_file(self, name: str) -> bool:

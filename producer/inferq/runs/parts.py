@@ -111,10 +111,10 @@ def encode_part(
     rows = sorted(vectors)
     at = [row - shard.first for row in rows]
     sources = [shard.tasks[index].source for index in at]
-    columns: dict[str, Any] = {"source": pa.array(sources, pa.string()), "row": pa.array(rows, pa.int64())}
+    columns: dict[str, Any] = {"source": _strings(sources), "row": _integers(rows)}
     if per_image:
         files = {_image_file(row, source): vectors[row] for row, source in zip(rows, sources, strict=True)}
-        columns[FILE_COLUMN] = pa.array(list(files), pa.string())
+        columns[FILE_COLUMN] = _strings(list(files))
     else:
         files = {embeddings_file(part): np.stack([vectors[row] for row in rows])}
     if shard.columns is not None:
@@ -124,6 +124,17 @@ def encode_part(
     pq.write_table(pa.table(columns), sink)
     arrays = {name: tensors.to_npy(array.astype(np.float32, copy=False)) for name, array in files.items()}
     return arrays, sink.getvalue().to_pybytes()
+
+
+# Not pa.array, which imports pandas if it is installed: that would stall a worker in its first part.
+def _integers(values: Sequence[int]) -> pa.Array:
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(np.array(values, np.int64))])
+
+
+def _strings(values: Sequence[str]) -> pa.Array:
+    encoded = [each.encode() for each in values]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def _image_file(row: int, source: str) -> str:

@@ -16,7 +16,7 @@ from inferq.runs.mirror import Mirror
 from inferq.runs.parts import Checkpoint, ShardInput
 from inferq.runs.resume import Options, Resolve
 from inferq.runs.sources import Sources
-from inferq.runs.state import RunFile, find_run, write_run
+from inferq.runs.state import RunFile, find_run, finished_parts, write_run
 from inferq.specs import ModelSpec
 
 _OPEN_PACKS_PER_WORKER = 8
@@ -84,7 +84,10 @@ class Attempt:
         async with self._deployment.runs.attending(self.run.id, self.id):
             if self._mirror:
                 await self._mirror.pull_all()
+            listed = await finished_parts(self._folder)
             self._finished = await resume.read_finished(self._folder, finished)
+            for damaged in set(listed) - self._finished.keys():
+                await self._folder.delete(marker_file(damaged))
             if not self._finished:
                 return
             whole = await resume.intact(self._folder, self.run, self._finished)

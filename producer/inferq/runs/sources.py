@@ -118,6 +118,8 @@ class Sources:
         """A copy of a pipe or of standard input, which could be read only once."""
         if sum(name == STDIN or (not is_url(name) and self._path(name).is_fifo()) for name in self.names) > 1:
             raise InferqError("bad_input", "Only one source can be standard input or a pipe.")
+        if pipe is None and sys.stdin.isatty():
+            raise InferqError("bad_input", "The source - is standard input, but nothing is piped to it.")
         if self._stdin is None:
             with tempfile.NamedTemporaryFile(prefix="inferq-", delete=False) as copy:
                 weakref.finalize(self, Path(copy.name).unlink, missing_ok=True)

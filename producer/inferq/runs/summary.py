@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from inferq.jobstore.runs import RunState
-from inferq.runs.folder import FAILURES, Folder
+from inferq.runs.folder import EMBEDDINGS, FAILURES, METADATA, Folder
 from inferq.runs.state import Cause, Effort, Failure, Marker, RunFile, Stages, markers, read_run, write_run
 from inferq.text import printable, redact
 
 _CAUSES_SHOWN = 10
 _CAUSES_COUNTED = 2000
+_PART_FILE = re.compile(r"part-(\d+)\.(npy|parquet)")
 _ADDRESS = re.compile(r"(?:[a-z0-9]+://|(?<!\S)/)\S*[^\s.,:;)]", re.IGNORECASE)
 _NUMBER = re.compile(r"\b(?![1-5]\d\d\b)\d[\d,.x×]*")
 
@@ -23,6 +24,7 @@ class Tally:
     def __init__(self) -> None:
         self.embedded = 0
         self.failed = 0
+        self.filled_parts: set[int] = set()
         self._efforts: list[Effort] = []
         self._counts: Counter[tuple[str, str]] = Counter()
         self._examples: dict[tuple[str, str], Failure] = {}
@@ -31,6 +33,8 @@ class Tally:
         self.embedded += marker.embedded
         self.failed += len(marker.failures)
         self._efforts.append(marker.effort)
+        if marker.embedded:
+            self.filled_parts.add(marker.part)
         for failure in marker.failures:
             # Failures have one cause if their messages differ only in addresses, and in numbers other than a status.
             message = _ADDRESS.sub("", failure.message.replace(redact(failure.source), ""))
@@ -115,9 +119,19 @@ async def close(folder: Folder, state: RunState) -> RunFile:
         await folder.upload(FAILURES, Path(file.name))
     if state == "succeeded" and tally.embedded + tally.failed != run.counts.rows:
         state = "interrupted"
+    if state == "succeeded":
+        await _remove_strays(folder, tally.filled_parts)
     run = tally.applied_to(run).but(state=state)
     await write_run(folder, run)
     return run
+
+
+async def _remove_strays(folder: Folder, filled_parts: set[int]) -> None:
+    """A killed worker may have left files of a part in which every row then failed. Other tools would read them."""
+    for subfolder in (EMBEDDINGS, METADATA):
+        for name in await folder.names(subfolder):
+            if (found := _PART_FILE.fullmatch(name)) and int(found[1]) not in filled_parts:
+                await folder.delete(f"{subfolder}/{name}")
 
 
 def inert(text: str) -> str:

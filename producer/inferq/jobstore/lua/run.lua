@@ -31,8 +31,11 @@ elseif a.step == 'planned' then
   call('HSET', key, 'closing', a.message, 'rows', a.rows, 'planned', 1)
   if a.alone then call('ZADD', ACTIVE, '+inf', a.run) end
   close_run_if_done(a.run)
+elseif a.step == 'saved' then
+  if part_is_open(a.attempt .. '/' .. a.part) then call('HSET', key, 'saved:' .. a.part, a.rows) end
 elseif a.step == 'done' then
   if call('EXISTS', LEASE .. a.lease) == 0 or call('SREM', PARTS .. a.attempt, a.part) == 0 then return 0 end
+  call('HDEL', key, 'saved:' .. a.part)
   call('HINCRBY', key, 'embedded', a.embedded)
   call('HINCRBY', key, 'failed', a.failed)
   call('RPUSH', FINISHED .. a.run, a.part)
