@@ -81,6 +81,10 @@ class Storage:
         except Missing:
             return None
 
+    async def get_range(self, uri: str, start: int, length: int) -> bytes:
+        span = f"bytes={start}-{start + length - 1}"
+        return await self._call(uri, lambda s3, at: s3.get_object(**at, Range=span)["Body"].read())
+
     async def _get(self, uri: str) -> bytes:
         return await self._call(uri, lambda s3, at: s3.get_object(**at)["Body"].read())
 
