@@ -19,6 +19,7 @@ from inferq_models.files import refuse
 from inferq_models.runner import Device, OnnxRunner
 
 _STRENGTH = 0.5
+"""The share of a channel's excess that moves from the activations to the weights."""
 
 
 class _Index:
@@ -61,10 +62,16 @@ def to_int8(
     if not linears:
         raise refuse(f"int8 applies to matrix products with float32 weights, and {spec.name} has none. Keep fp32.")
     norms = {node.output[0]: node for node in model.graph.node if _can_absorb(index, node)}
-    for name, peaks in _peaks(model, spec, list(norms), calibration, scratch, device).items():
-        _move_outliers(index, norms[name], peaks)
+    hidden = [node.input[0] for node in linears if _is_narrowing(index, node) and node.input[0] not in norms]
+    peaks = _peaks(model, spec, [*norms, *hidden], calibration, scratch, device)
+    for name in peaks.keys() & norms.keys():
+        _move_outliers(index, norms[name], peaks[name])
+    for position, node in reversed(list(enumerate(model.graph.node))):
+        if index.is_linear(node) and node.input[0] in hidden and node.input[0] in peaks:
+            model.graph.node.insert(position, _damp_outliers(index, node, peaks[node.input[0]]))
 
-    for node in linears:
+    index = _Index(model.graph)
+    for node in filter(index.is_linear, model.graph.node):
         name = node.input[1]
         if f"{name}.int8" not in index.constants:
             weight = index[name]
@@ -109,6 +116,12 @@ def _can_absorb(index: _Index, node: onnx.NodeProto) -> bool:
     )
 
 
+def _is_narrowing(index: _Index, node: onnx.NodeProto) -> bool:
+    """Whether the linear layer `node` looks like the second half of an MLP, and alone reads its input."""
+    inputs, outputs = index.constants[node.input[1]].dims
+    return inputs >= 2 * outputs and index.is_private(node.input[1]) and len(index.readers[node.input[0]]) == 1
+
+
 def _peaks(
     model: onnx.ModelProto, spec: ModelSpec, names: list[str], inputs: Sequence[Tensors], folder: Path, device: Device
 ) -> dict[str, Array]:
@@ -142,6 +155,19 @@ def _move_outliers(index: _Index, norm: onnx.NodeProto, peaks: Array) -> None:
         index[name] = index[name] / factor
     for name in names:
         index[name] = index[name] * factor[:, None]
+
+
+def _damp_outliers(index: _Index, node: onnx.NodeProto, peaks: Array) -> onnx.NodeProto:
+    """The same after an activation, where it takes a node of its own, which is returned.
+
+    Only the loudest tenth is touched: a neuron that the calibration left quiet may well fire on other inputs.
+    """
+    floor = max(float(np.quantile(peaks, 0.9)), 1e-5)
+    factor = (np.maximum(peaks / floor, 1) ** _STRENGTH).astype(np.float32)
+    name, weight = node.input
+    index[weight], index[f"{name}.damping"] = index[weight] * factor[:, None], 1 / factor
+    node.input[0] = f"{name}.damped"
+    return helper.make_node("Mul", [name, f"{name}.damping"], [node.input[0]])
 
 
 def _take_bias(index: _Index, node: onnx.NodeProto) -> None:

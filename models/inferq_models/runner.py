@@ -83,6 +83,8 @@ def _options(device: Device) -> Any:
     options.intra_op_num_threads = device.threads
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
+    # A planned block for each input shape comes on top of the first run's memory, and gains nothing on a CPU.
+    options.enable_mem_pattern = device.provider != "cpu"
     # Spinning threads would take the cores that decode images.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options

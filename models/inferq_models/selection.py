@@ -11,6 +11,8 @@ from inferq_models.files import HUB_CONFIG, refuse
 BUILT = ("vit", "dinov2", "dinov2_with_registers", "clip", "clip_vision_model", "sam")
 """The model types whose graphs inferq builds from safetensors."""
 SETTINGS = (HUB_CONFIG, PREPROCESS_FILE)
+EMBEDDING_KEY = "inferq_embedding_output"
+"""In the config.json of a converted model: the output that is its embedding."""
 INSTALL_EXPORT = "pip install 'inferq[export]'"
 
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")

@@ -9,7 +9,7 @@ from inferq.errors import InferqError
 from inferq.storage.layout import CONFIG
 from inferq.uploads import PREPROCESS_FILE
 from inferq_models import archive, builders, config, processor, repository, selection
-from inferq_models.draft import ENTRY, Declared, Draft
+from inferq_models.draft import ENTRY, Declared, Draft, Parameters
 from inferq_models.files import HUB_CONFIG, inside, list_files, read_json, refuse
 
 Processor = Mapping[str, Any] | None
@@ -40,7 +40,8 @@ def drafts(name: str, source: Path, preprocess: Processor, scratch: Path, max_by
     graph = selection.graph(names, "The upload")
     if graph is None:
         raise selection.no_model(names, settings, "The upload")
-    return [Draft(name, source / graph, Declared(labels=selection.labels(settings)), preprocess)]
+    parameters = Parameters(embedding_output=settings.get(selection.EMBEDDING_KEY))
+    return [Draft(name, source / graph, Declared(labels=selection.labels(settings), parameters=parameters), preprocess)]
 
 
 def _from_repository(name: str, folders: list[Path], preprocess: Processor) -> list[Draft]:

@@ -57,5 +57,6 @@ class Checkpoint:
         weight = self[f"{name}.weight"].T
         return weight, self[f"{name}.bias"] if f"{name}.bias" in self else np.zeros(weight.shape[1], np.float32)
 
-    def norm(self, name: str) -> tuple[Array, Array]:
+    def pair(self, name: str) -> tuple[Array, Array]:
+        """The weight and bias of a norm or a convolution."""
         return self[f"{name}.weight"], self[f"{name}.bias"]

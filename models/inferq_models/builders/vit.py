@@ -80,12 +80,12 @@ def build(checkpoint: Checkpoint, settings: Mapping[str, Any], preprocess: Prepr
     graph = Graph(path)
     x = _tokens(graph, tower, family, preprocess)
     if family.first_norm:
-        x = graph.norm(x, tower.norm(family.first_norm), family.epsilon)
+        x = graph.norm(x, tower.pair(family.first_norm), family.epsilon)
     depth = vision.get("num_hidden_layers", 12)
     for index in range(depth):
         layer = tower.under(f"{family.layers}.{index}")
         x = _block(graph, layer, family, x, vision.get("num_attention_heads", 12), last=index == depth - 1)
-    last_norm = tower.norm(family.last_norm)
+    last_norm = tower.pair(family.last_norm)
     width = len(last_norm[0])
     x = graph.reshape(graph.norm(x, last_norm, family.epsilon), -1, width)
 
@@ -136,7 +136,7 @@ def _tokens(graph: Graph, tower: Checkpoint, family: Family, preprocess: Preproc
 
 
 def _block(graph: Graph, layer: Checkpoint, family: Family, x: str, heads: int, *, last: bool) -> str:
-    normed = graph.norm(x, layer.norm(family.norms[0]), family.epsilon)
+    normed = graph.norm(x, layer.pair(family.norms[0]), family.epsilon)
     projections = [layer.linear(name) for name in family.qkv]
     if last:
         x = graph.slice(x, 1, 0, 1)
@@ -147,7 +147,7 @@ def _block(graph: Graph, layer: Checkpoint, family: Family, x: str, heads: int, 
     attended = graph.attention(query, key, value, heads)
     x = graph("Add", x, graph.linear(attended, _scaled(layer, family.mix, "layer_scale1.lambda1")))
 
-    normed = graph.norm(x, layer.norm(family.norms[1]), family.epsilon)
+    normed = graph.norm(x, layer.pair(family.norms[1]), family.epsilon)
     if "mlp.weights_in.weight" in layer:
         gate, signal = graph.split(graph.linear(normed, layer.linear("mlp.weights_in")), 2, 2)
         hidden, down = graph("Mul", graph.activation(gate, "silu"), signal), "mlp.weights_out"
