@@ -171,7 +171,7 @@ def _write(spec: ModelSpec, draft: Draft, folder: Path, weights: list[str]) -> M
         if tensor.labels:
             if tensor.labels in (*_RESERVED, *weights):
                 raise refuse(f"The labels of {tensor.name} are in {tensor.labels}, a name that is taken. Rename it.")
-            lines = (" ".join(label.splitlines()) for label in draft.declared.labels[tensor.name])
+            lines = (" ".join(label.splitlines()).strip() for label in draft.declared.labels[tensor.name])
             texts[tensor.labels] = "".join(f"{line}\n" for line in lines)
     for name, text in texts.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

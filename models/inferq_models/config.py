@@ -142,7 +142,9 @@ def _datatype(tensor: str, kind: str) -> str:
 def _labels(name: str, folders: Sequence[Path]) -> tuple[str, ...]:
     for folder in folders:
         if (path := folder / inside(name, CONFIG)).is_file():
-            return tuple(read_text(path).rstrip("\n").split("\n"))
+            if not (text := read_text(path).rstrip()):
+                raise refuse(f"The label file {name} is empty. Write one label a line, in the order of the classes.")
+            return tuple(line.strip() for line in text.split("\n"))
     raise refuse(f"{CONFIG} has the label_filename {name!r}, and there is no such file. Put it beside the config.")
 
 

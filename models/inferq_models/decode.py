@@ -94,7 +94,7 @@ def _range(image: Image.Image, samples: Array) -> tuple[float, float]:
     lowest, highest = float(samples.min(initial=0, where=finite)), float(samples.max(initial=0, where=finite))
     for white in (1, 255, 65535):
         # Filters overshoot, so a float picture often strays a little outside its range.
-        slack = white / 4 if image.mode == "F" else 0
+        slack = white / 4 if image.mode == "F" and white < 65535 else 0
         if lowest >= -slack and highest <= white + slack:
             return 0, white
     return lowest, highest

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,9 @@ class _Index:
             self.constants[name] = self.graph.initializer.add()
         self.constants[name].CopyFrom(numpy_helper.from_array(array, name))
 
+    def weight_count(self, nodes: Sequence[onnx.NodeProto]) -> int:
+        return sum(prod(self.constants[each.input[1]].dims) for each in nodes if each.input[1] in self.constants)
+
     def is_private(self, name: str) -> bool:
         return name in self.constants and len(self.readers[name]) == 1 and name not in self.pinned
 
@@ -61,6 +65,9 @@ def to_int8(
     linears = [node for node in model.graph.node if index.is_linear(node)]
     if not linears:
         raise refuse(f"int8 applies to matrix products with float32 weights, and {spec.name} has none. Keep fp32.")
+    convolutions = [node for node in model.graph.node if node.op_type in ("Conv", "ConvTranspose")]
+    if index.weight_count(convolutions) > 2 * index.weight_count(linears):
+        raise refuse(f"int8 applies to matrix products, and {spec.name} is mostly convolutions. Keep fp32.")
     norms = {node.output[0]: node for node in model.graph.node if _can_absorb(index, node)}
     hidden = [node.input[0] for node in linears if _is_narrowing(index, node) and node.input[0] not in norms]
     peaks = _peaks(model, spec, [*norms, *hidden], calibration, scratch, device)

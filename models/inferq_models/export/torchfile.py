@@ -44,9 +44,10 @@ def _kind(path: Path) -> Literal["program", "script", "pickle"]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             names = {name.partition("/")[2] for name in archive.namelist()}
-        for kind, mark in (("program", "archive_format"), ("script", "constants.pkl"), ("pickle", "data.pkl")):
-            if mark in names:
-                return kind
+        if "archive_format" in names:
+            return "program"
+        if "data.pkl" in names:
+            return "script" if "constants.pkl" in names else "pickle"
     with path.open("rb") as file:
         if file.read(1) == b"\x80":
             return "pickle"
