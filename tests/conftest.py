@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support import graphs
+from tests.support.origin import Origin
+from tests.support.processes import Command
+
 os.environ.update(ORT_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -16,3 +20,50 @@ def shared():
     if not (folder / "reference").is_dir():
         pytest.skip("needs ../shared, whose photos belong to other people and are not part of the project")
     return folder
+
+
+@pytest.fixture(scope="session")
+def inferq_options():
+    return {"download_seconds": 4, "fetch_allow": ["127.0.0.1"]}
+
+
+@pytest.fixture(scope="session")
+def stack(inferq_stack, tmp_path_factory):
+    """The shared stack, with the models `light` and `add-sub`."""
+    from inferq import Client
+
+    with Client(inferq_stack.settings) as client:
+        graphs.add_basics(client, tmp_path_factory.mktemp("models"))
+    return inferq_stack
+
+
+@pytest.fixture
+def q(stack, inferq_client):
+    return inferq_client
+
+
+@pytest.fixture
+def origin():
+    with Origin() as server:
+        yield server
+
+
+@pytest.fixture
+def cli(stack):
+    """The command, aimed at the shared stack as at any deployment."""
+    command = Command(INFERQ_HOME=stack.settings.home, **stack.variables)
+    yield command
+    command.close()
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def own_cli(home):
+    """The command in an empty home, where it starts a stack for itself."""
+    command = Command(INFERQ_HOME=home)
+    yield command
+    command.close()

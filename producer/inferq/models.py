@@ -79,7 +79,8 @@ class AsyncModels:
                     files |= {f"{uploads.SAMPLES_FOLDER}/{each}": path for each, path in _walk(samples).items()}
                 if (total := sum(path.stat().st_size for path in files.values())) > limit:
                     raise InferqError(
-                        "too_large", f"{source} takes {size(total)}; the limit is {size(limit)} (INFERQ_MAX_MODEL_BYTES)."
+                        "too_large",
+                        f"{source} takes {size(total)}; the limit is {size(limit)} (INFERQ_MAX_MODEL_BYTES).",
                     )
                 return files, None if own else str(source).removeprefix("hf:")
 

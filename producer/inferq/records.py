@@ -135,5 +135,10 @@ def final_head(outcome: Mapping[str, Any] | InferqError, **details: Any) -> tupl
             "exc_module": JobFailed.__module__,
             "exc_message": [outcome.code, outcome.message[:4000]],
         }
-    head = {"status": _STATUSES[state], "result": outcome, "traceback": None, "date_done": datetime.now(UTC).isoformat()}
+    head = {
+        "status": _STATUSES[state],
+        "result": outcome,
+        "traceback": None,
+        "date_done": datetime.now(UTC).isoformat(),
+    }
     return state, _encode(head | details)[:-1]

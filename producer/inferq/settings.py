@@ -64,6 +64,7 @@ class Settings(BaseSettings):
     lease_seconds: PositiveFloat = 10
     grace_seconds: float = Field(20, ge=0)
     model_memory_bytes: ByteSize | None = None
+    local_redis_bytes: ByteSize | None = None
     log_format: Literal["text", "json"] = "text"
 
     @classmethod

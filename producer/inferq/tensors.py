@@ -122,6 +122,14 @@ def unpack(packed: Packed) -> Array:
     return flat.reshape(shape)
 
 
+def to_json(array: Array) -> list[Any]:
+    """The values in row-major order. Bytes become text."""
+    values: list[Any] = array.ravel().tolist()
+    if array.dtype != object:
+        return values
+    return [each.decode(errors="replace") if isinstance(each, bytes) else each for each in values]
+
+
 def to_npy(array: Array) -> bytes:
     buffer = io.BytesIO()
     np.save(buffer, array, allow_pickle=False)

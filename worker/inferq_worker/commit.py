@@ -45,7 +45,9 @@ async def commit(
         async with catalog.locked() as step:
             await check()
             for spec, _ in reversed(new):
-                await storage.put(layout.model(spec.ref) + SPEC, spec.but(created=time.time()).model_dump_json().encode())
+                await storage.put(
+                    layout.model(spec.ref) + SPEC, spec.but(created=time.time()).model_dump_json().encode()
+                )
                 await storage.delete(layout.model(spec.ref) + CLAIM)
             for name in {spec.name for spec in specs}:
                 await catalog.refresh(step, name)

@@ -63,7 +63,9 @@ class Consumer:
             (requests,), options, _ = msgpack.unpackb(message.body)
             kind, model = _KINDS[headers["task"]], options["model"]
             split_ref(model)
-            named = dict(zip([taken.part] if kind == "shard" else headers["inferq_jobs"].split(), requests, strict=True))
+            named = dict(
+                zip([taken.part] if kind == "shard" else headers["inferq_jobs"].split(), requests, strict=True)
+            )
             wanted = named if kind == "shard" else {each: named[each] for each in taken.open_jobs}
             history = headers["inferq_history"].split()
             delivery = Delivery(context, context.backlog, taken, headers["id"], kind, model, history, wanted)
@@ -102,5 +104,9 @@ class Consumer:
         app.steps["consumer"].add(Reporting)
         app.set_default()
         app.WorkController(
-            hostname=self.name, pool_cls="solo", concurrency=self._context.cores, without_mingle=True, without_gossip=True
+            hostname=self.name,
+            pool_cls="solo",
+            concurrency=self._context.cores,
+            without_mingle=True,
+            without_gossip=True,
         ).start()

@@ -17,7 +17,11 @@ from inferq.specs import Frozen
 Provider = Literal["cpu", "cuda", "tensorrt"]
 
 _CORES_PER_PROCESS = 4  # about as many as one interpreter can keep busy with decoding
-_PROVIDER_NAMES = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
+_PROVIDER_NAMES = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "tensorrt": "TensorrtExecutionProvider",
+}
 
 
 class Assignment(Frozen):

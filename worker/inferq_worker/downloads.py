@@ -185,6 +185,10 @@ def explain(error: Exception, url: URL, name: str) -> InferqError:
 
 def _retry_after(header: str) -> float | None:
     try:
-        return float(int(header)) if header.isdecimal() else max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
+        return (
+            float(int(header))
+            if header.isdecimal()
+            else max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
+        )
     except (ValueError, OverflowError):
         return None

@@ -20,7 +20,9 @@ class Events:
 
     def _received(self, delivery: Delivery, task_id: str, what: str) -> None:
         name = messages.task_name(delivery.kind)
-        self._add("received", task_id, name=name, args=f"{delivery.model}, {what}", kwargs="", retries=len(delivery.history))
+        self._add(
+            "received", task_id, name=name, args=f"{delivery.model}, {what}", kwargs="", retries=len(delivery.history)
+        )
         self._add("started", task_id)
 
     def started(self, delivery: Delivery) -> None:

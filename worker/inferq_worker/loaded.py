@@ -101,7 +101,9 @@ class LoadedModels:
                 if not await asyncio.to_thread(is_whole, spec, name, folder / name):
                     await fetch_file(self._deployment.storage, self._deployment.layout, spec, name, folder / name)
         except OSError as error:
-            raise InferqError("unavailable", f"The worker cannot keep {spec.ref} in {folder}: {error.strerror}.") from None
+            raise InferqError(
+                "unavailable", f"The worker cannot keep {spec.ref} in {folder}: {error.strerror}."
+            ) from None
         return folder
 
     def prune_cache(self) -> None:

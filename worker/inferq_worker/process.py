@@ -87,7 +87,9 @@ class Worker:
 
     async def _report(self) -> None:
         context, held = self._context, {delivery.lease: delivery for delivery in self._handlers.tasks}
-        context.redis_is_short, lost = await context.leases.beat(self._describe(), list(held), context.assignment.private)
+        context.redis_is_short, lost = await context.leases.beat(
+            self._describe(), list(held), context.assignment.private
+        )
         if time.monotonic() - self._beaten > self._settings.lease_seconds:
             self._redis_since = time.monotonic()
         self._beaten = time.monotonic()
@@ -123,7 +125,9 @@ class Worker:
             await asyncio.sleep(self._settings.lease_seconds / 5)
             try:
                 while stale := await context.jobs.stale_staging():
-                    await asyncio.gather(*(context.storage.delete_folder(context.layout.staging(each)) for each in stale))
+                    await asyncio.gather(
+                        *(context.storage.delete_folder(context.layout.staging(each)) for each in stale)
+                    )
                     await context.jobs.note_staging(stale, None)
             except InferqError as error:
                 log.warning("Staged files could not be removed: %s", error)
@@ -134,7 +138,11 @@ class Worker:
         self._health, self._context.backlog.closed = "stopping", True
         await handlers.cancel([delivery for delivery in handlers.tasks if delivery.bulk], 0)
         calm = time.monotonic() + 2
-        while handlers.tasks and time.monotonic() < deadline and (self._context.backlog.active_jobs or time.monotonic() < calm):
+        while (
+            handlers.tasks
+            and time.monotonic() < deadline
+            and (self._context.backlog.active_jobs or time.monotonic() < calm)
+        ):
             await asyncio.sleep(0.02)
         await self._exit(0, None)
 

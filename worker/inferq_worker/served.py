@@ -89,7 +89,9 @@ class Served:
     @functools.cached_property
     def labels(self) -> dict[str, list[str]]:
         named = {spec.name: self.folder / spec.labels for spec in self.spec.outputs if spec.labels}
-        return {name: path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n") for name, path in named.items()}
+        return {
+            name: path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n") for name, path in named.items()
+        }
 
     def close(self) -> None:
         self.batcher.close()

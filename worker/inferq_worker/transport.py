@@ -103,7 +103,9 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
             more, *found = self.client.eval(code.text, 0, packed)
         if found:
             now, pool, text, jobs, part = found
-            taken = Taken(lease, float(now), jobs.decode(errors="replace").split(), part.decode(errors="replace"), len(text))
+            taken = Taken(
+                lease, float(now), jobs.decode(errors="replace").split(), part.decode(errors="replace"), len(text)
+            )
             try:
                 message = json.loads(text)
                 intake.check(message)

@@ -10,6 +10,7 @@ from inferq.errors import InferqError
 from inferq.jobstore import keys
 from inferq.jobstore.link import Link
 from inferq.records import JobStatus, Record, State
+from inferq.settings import DEFAULT_POOL
 from inferq.text import printable
 
 _PAGE = 1000
@@ -88,12 +89,13 @@ class JobStore:
         found.sort(key=lambda status: status.submitted_at or 0, reverse=True)
         return [status for status in found if state in (None, status.state)][:limit]
 
-    async def counts(self, pools: Sequence[str] = ()) -> QueueCounts:
+    async def counts(self) -> QueueCounts:
         do = self._link.do
         now = await self.stamp() / 1e6
         oldest = await do("ZRANGE", keys.OPEN, 0, 0)
         submitted = await do("ZSCORE", keys.OPEN, oldest[0]) if oldest else None
         memory = await do("INFO", "memory")
+        pools = sorted({DEFAULT_POOL, *(pool.decode() for pool in await do("SMEMBERS", keys.POOLS))})
         return QueueCounts(
             open_jobs=await do("ZCARD", keys.OPEN),
             oldest_seconds=max(now - float(submitted or now), 0),

@@ -12,6 +12,7 @@ NEWS = "inferq:news:"  # + the first 8 characters of job ids: channel that names
 STAGED = "inferq:staged"  # sorted set: jobs and runs with a staging folder in S3, by when to look at it again
 
 QUEUE = "inferq."  # + pool: list of Celery messages with jobs
+POOLS = "inferq:pools"  # set: the pools whose queue may have messages
 SHARDS = "inferq.run."  # + attempt: list of Celery messages with the shards of one run
 TURNS = "inferq:turns:"  # + pool: list of attempts with waiting shards, rotated so that runs share workers
 BELL = "inferq:bell:"  # + jobs:POOL, shards:POOL or worker:NAME: short-lived list that wakes a blocked worker

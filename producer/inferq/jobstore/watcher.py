@@ -127,7 +127,7 @@ class Watcher:
                 self._reread(self._listeners)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # redis-py swallows a cancellation that meets the end of a write, so it is repeated until it takes.
+        while running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=0.05)
         self._tasks = []

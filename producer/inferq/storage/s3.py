@@ -152,7 +152,9 @@ class Storage:
     async def link(self, uri: str, seconds: int = 3600) -> str:
         """A signed link, under the name by which users reach S3."""
         endpoint = self.settings.s3_public_endpoint or self.settings.s3_endpoint
-        return await self._call(uri, lambda _, at: self.client(endpoint).generate_presigned_url("get_object", at, seconds))
+        return await self._call(
+            uri, lambda _, at: self.client(endpoint).generate_presigned_url("get_object", at, seconds)
+        )
 
     async def ensure_bucket(self) -> None:
         def create(s3: "S3Client", at: dict[str, Any]) -> None:
@@ -215,7 +217,11 @@ class Storage:
             bucket, key = split_uri(uri)
             try:
                 return action(self.client(self.settings.s3_endpoint), {"Bucket": bucket, "Key": key})
-            except (exceptions.NoCredentialsError, exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+            except (
+                exceptions.NoCredentialsError,
+                exceptions.ParamValidationError,
+                exceptions.ProfileNotFound,
+            ) as error:
                 raise failure(uri, 400, str(error)) from None
             except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error) as error:
                 answer = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}

@@ -33,6 +33,9 @@ for _, state in ipairs({'succeeded', 'failed', 'cancelled'}) do
   local expired = math.min(call('ZCOUNT', ENDED .. state, '-inf', now), 50000)
   if expired > 0 then call('ZREMRANGEBYRANK', ENDED .. state, 0, expired - 1) end
 end
+for _, pool in ipairs(call('SMEMBERS', POOLS)) do
+  if call('EXISTS', QUEUE .. pool) == 0 then call('SREM', POOLS, pool) end
+end
 for _, run in ipairs(call('ZRANGE', RUNS, 0, 99)) do
   if call('EXISTS', RUN .. run) == 0 then call('ZREM', RUNS, run) end
 end

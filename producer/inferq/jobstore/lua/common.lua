@@ -53,7 +53,7 @@ end
 local function enqueue(push, pool, message)
   local attempt = string.match(header(message, 'part'), '^(.+)/')
   if not attempt then
-    call(push, QUEUE .. pool, message)
+    if call(push, QUEUE .. pool, message) == 1 then call('SADD', POOLS, pool) end
     return ring('jobs:' .. pool)
   end
   if call(push, SHARDS .. attempt, message) == 1 then

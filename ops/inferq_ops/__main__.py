@@ -1,0 +1,3 @@
+from inferq_ops.cli import main
+
+main()

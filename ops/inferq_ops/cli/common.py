@@ -1,0 +1,156 @@
+"""What the commands share: reaching a stack or starting one, and printing."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rich.console import Console
+from rich.table import Table
+
+from inferq.errors import InferqError
+from inferq.home import up_notice
+from inferq.policy import Policy
+from inferq.settings import DEFAULT_POOL, Settings
+from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, ModelSpec
+from inferq.text import printable
+from inferq_ops.stack import LocalStack
+from inferq_ops.stack.local import Workers
+from inferq_worker import devices
+
+if TYPE_CHECKING:
+    from inferq.aio import AsyncClient
+    from inferq.jobs import AsyncJob
+
+T = TypeVar("T")
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    logging.basicConfig(format="inferq: %(message)s")
+    return asyncio.run(coroutine)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*("" if cell is None else printable(str(cell)) for cell in row))
+    # Never wrapped: ids and URIs must stay whole, to be copied.
+    for line in Console(markup=False, emoji=False, width=10_000).render_lines(table, pad=False):
+        out.print("".join(segment.text for segment in line).rstrip())
+
+
+def show_time(seconds: float | None) -> str | None:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else None
+
+
+def is_standing(settings: Settings | None = None) -> bool:
+    """Whether there is a deployment, or an `inferq up`, that outlasts this command."""
+    settings = settings or Settings.load()
+    return bool(settings.redis_url) or up_notice(settings.home).is_held()
+
+
+@contextlib.asynccontextmanager
+async def connected(
+    *, workers: bool, allow_fetch: Sequence[str] = (), allow_output: Sequence[str] = (), private: bool = True
+) -> AsyncIterator["AsyncClient"]:
+    """A client of the deployment, of the stack that `inferq up` runs, or of one that lasts as long as the block.
+
+    Workers started here may read what this command was given, so they take only its work, from a private pool.
+    With `private=False` they take the jobs that wait in the home instead.
+    """
+    settings = Settings.load()
+    Policy([*settings.fetch_allow, *allow_fetch])
+    stack, own = LocalStack(settings), None
+    with contextlib.closing(stack):
+        standing = is_standing(settings)
+        if not settings.redis_url:
+            stack.join()
+            if workers and not standing:
+                own = _start_workers(stack, allow_fetch, allow_output, private)
+        from inferq.aio import AsyncClient  # While the services and the workers start.
+
+        if not settings.redis_url:
+            stack.services.wait_until_ready()
+            if standing:
+                stack.close()
+        async with AsyncClient(stack.settings) as client, _minding(client, own, workers):
+            yield client
+
+
+def _start_workers(stack: LocalStack, fetch: Sequence[str], output: Sequence[str], private: bool) -> Workers:
+    pool, given = f"command-{os.urandom(6).hex()}" if private else None, stack.settings
+    changes = {"fetch_allow": (*given.fetch_allow, *fetch), "output_allow": (*given.output_allow, *output)}
+    stack.settings = given.model_copy(update={**changes, "pool": pool, "grace_seconds": 0})
+    return stack.start_workers(devices.plan(None, [pool or DEFAULT_POOL], pool))
+
+
+@contextlib.asynccontextmanager
+async def _minding(client: "AsyncClient", own: Workers | None, needed: bool) -> AsyncIterator[None]:
+    """Ends the block if the command's own workers cannot start, and says so if it waits for others in vain."""
+    command = asyncio.current_task()
+    assert command
+
+    async def mind() -> None:
+        if own:
+            with contextlib.suppress(InferqError):
+                await asyncio.shield(asyncio.wrap_future(own.ended))
+            command.cancel()
+        elif needed:
+            await asyncio.sleep(3)
+            with contextlib.suppress(InferqError):
+                if not await client.deployment.leases.workers():
+                    err.print("No worker is running, so this waits. Start one with `inferq worker`.")
+
+    minder = asyncio.create_task(mind())
+    try:
+        yield
+    except asyncio.CancelledError:
+        if own and own.ended.done() and own.ended.exception():
+            log = client.settings.home / "logs" / "worker.log"
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]
+            raise InferqError("unavailable", f"A worker cannot start: {last} (see {log})") from None
+        raise
+    finally:
+        minder.cancel()
+
+
+async def waited(job: "AsyncJob[T]", doing: str) -> T:
+    """The job's result, with a spinner meanwhile."""
+    started = time.monotonic()
+    with err.status(doing) if err.is_terminal else contextlib.nullcontext() as spinner:
+        result = asyncio.ensure_future(job.result())
+        try:
+            while not (await asyncio.wait([result], timeout=1))[0]:
+                if spinner:
+                    spinner.update(f"{doing} {time.monotonic() - started:.0f} s")
+        finally:
+            result.cancel()
+        return result.result()
+
+
+async def ensure_model(client: "AsyncClient", ref: str | None) -> ModelSpec:
+    """Resolves `ref`. The default model is downloaded here on its first use, where its progress can be seen."""
+    deployment, ref = client.deployment, ref or DEFAULT_MODEL
+    if await deployment.catalog.find(ref) is None and await deployment.awaits_default(ref):
+        err.print(f"Adding the default model {DEFAULT_MODEL} from {DEFAULT_MODEL_SOURCE}, once.")
+        try:
+            await waited(await client.models.upload(DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, version=1), "Building it...")
+        except InferqError as error:
+            if error.code != "conflict":
+                raise
+        return await deployment.added_default()
+    return await deployment.catalog.resolve(ref)

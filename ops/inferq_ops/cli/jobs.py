@@ -1,0 +1,145 @@
+"""`inferq jobs`."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from inferq_ops.cli.options import Json
+
+if TYPE_CHECKING:
+    from inferq.records import JobStatus, State
+
+app = typer.Typer(help="List, follow, cancel and retry jobs.", no_args_is_help=True)
+
+States = StrEnum("States", ["queued", "running", "succeeded", "failed", "cancelled"])
+Ids = Annotated[list[str], typer.Argument(help="Job ids.", metavar="ID...")]
+
+
+def _print(statuses: "list[JobStatus]", as_json: bool) -> None:
+    from inferq_ops.cli import common
+
+    if as_json:
+        return common.print_json([status.as_json() for status in statuses])
+    rows = [
+        (
+            *(each.id, each.state, each.kind, each.model, common.show_time(each.submitted_at)),
+            f"{each.error.code}: {each.error}" if each.error else each.uri or each.source,
+        )
+        for each in statuses
+    ]
+    return common.print_table(("ID", "STATE", "KIND", "MODEL", "SUBMITTED", "DETAIL"), rows)
+
+
+@app.command("list")
+def list_jobs(
+    state: Annotated[States | None, typer.Option(help="Only jobs in this state.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="The most to show.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """List the newest jobs."""
+    from inferq_ops.cli import common
+
+    async def call() -> "list[JobStatus]":
+        async with common.connected(workers=False) as q:
+            return await q.jobs(cast("State | None", state and state.value), limit)
+
+    _print(common.run(call()), as_json)
+
+
+@app.command()
+def show(job_id: Annotated[str, typer.Argument(metavar="ID")], as_json: Json = False) -> None:
+    """Show all that is known of a job."""
+    from inferq_ops.cli import common
+
+    async def call() -> "JobStatus":
+        async with common.connected(workers=False) as q:
+            return await q.job(job_id).status()
+
+    status = common.run(call())
+    if as_json:
+        return common.print_json(status.as_json())
+    fields: dict[str, Any] = vars(status) | {
+        "error": status.error and f"{status.error.code}: {status.error}",
+        "timings": ", ".join(f"{stage} {seconds * 1000:.1f} ms" for stage, seconds in status.timings.items()),
+        **{name: common.show_time(value) for name, value in vars(status).items() if name.endswith("_at")},
+    }
+    for name, value in fields.items():
+        if value:
+            common.out.print(f"{name:13} {value}")
+
+
+@app.command()
+def wait(
+    ids: Ids,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Give up after this many seconds.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until jobs have ended. Exits 1 if none succeeded, and 3 if only some did."""
+    import asyncio
+
+    from inferq_ops.cli import common
+
+    async def call() -> "list[JobStatus]":
+        async with common.connected(workers=True, private=False) as q:
+            return await asyncio.gather(*(q.job(each).wait(timeout) for each in ids))
+
+    statuses = common.run(call())
+    if as_json and len(ids) == 1:
+        common.print_json(statuses[0].as_json())
+    else:
+        _print(statuses, as_json)
+    succeeded = sum(status.state == "succeeded" for status in statuses)
+    raise typer.Exit(0 if succeeded == len(ids) else 3 if succeeded else 1)
+
+
+@app.command()
+def cancel(ids: Ids, as_json: Json = False) -> None:
+    """Cancel jobs. Exits 1 if one had already ended otherwise."""
+    from inferq_ops.cli import common
+
+    async def call() -> "list[JobStatus]":
+        async with common.connected(workers=False) as q:
+            jobs = [q.job(each) for each in ids]
+            for job in jobs:
+                await job.cancel()
+            return [await job.status() for job in jobs]
+
+    statuses = common.run(call())
+    _print(statuses, as_json)
+    raise typer.Exit(any(status.state != "cancelled" for status in statuses))
+
+
+@app.command()
+def retry(
+    ids: Annotated[list[str] | None, typer.Argument(help="Ids of failed jobs.", metavar="[ID]...")] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Retry every failed job, and forget the old ones.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Submit failed jobs again. Each gets a new id."""
+    from inferq.errors import InferqError
+    from inferq_ops.cli import common
+
+    if bool(ids) == failed:
+        raise typer.BadParameter("Give either job ids or --failed.")
+
+    async def call() -> tuple[dict[str, str], int]:
+        retried, refused = {}, 0
+        async with common.connected(workers=False) as q:
+            for old in ids or [status.id for status in await q.jobs("failed", 1 << 40)]:
+                try:
+                    retried[old] = (await q.job(old).retry()).id
+                except InferqError as error:
+                    common.err.print(f"inferq: {error}")
+                    refused += 1
+                    continue
+                if failed:
+                    await q.job(old).forget()
+        return retried, refused
+
+    retried, refused = common.run(call())
+    if as_json:
+        common.print_json([{"id": new, "retry_of": old} for old, new in retried.items()])
+    elif retried:
+        common.print_table(("ID", "RETRY OF"), [(new, old) for old, new in retried.items()])
+    raise typer.Exit(0 if not refused else 3 if retried else 1)

@@ -1,0 +1,79 @@
+"""`inferq status`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from inferq_ops.cli.options import Json
+
+if TYPE_CHECKING:
+    from inferq.deployment import Deployment
+
+
+async def _gather(deployment: "Deployment") -> dict[str, Any]:
+    import dataclasses
+
+    workers = await deployment.leases.workers()
+    return {
+        "queue": dataclasses.asdict(await deployment.jobs.counts()),
+        "workers": [worker.model_dump(mode="json", exclude={"counts", "output_allow"}) for worker in workers],
+        "runs": [run.as_json() for run in await deployment.runs.latest(20)],
+    }
+
+
+def _print(state: dict[str, Any]) -> None:
+    from inferq.text import size
+    from inferq_ops.cli import common
+
+    queue, say = state["queue"], common.out.print
+    oldest = f", the oldest for {queue['oldest_seconds']:.0f} s" if queue["open_jobs"] else ""
+    ended = ", ".join(f"{count:,} {name}" for name, count in queue["ended"].items())
+    say(f"Jobs: {queue['open_jobs']:,} queued or running{oldest}; {ended}.")
+    say("Messages waiting: " + ", ".join(f"{count:,} in {pool}" for pool, count in queue["messages"].items()) + ".")
+    say(
+        f"Redis: {size(queue['redis_bytes'])}"
+        + (f" of {size(queue['redis_limit'])}.\n" if queue["redis_limit"] else ".\n")
+    )
+    if not state["workers"]:
+        say("No worker is running.")
+    else:
+        common.print_table(
+            ("WORKER", "HEALTH", "DEVICE", "CORES", "POOLS", "ITEMS/S", "BUSY", "MEMORY", "MODELS"),
+            [
+                (
+                    *(each["name"], each["health"], each["device"], each["cores"], ",".join(each["pools"])),
+                    *(f"{each['per_second']:.1f}", f"{each['busy']:.0%}", size(each["memory_bytes"])),
+                    ", ".join(each["models"]),
+                )
+                for each in state["workers"]
+            ],
+        )
+    if state["runs"]:
+        say()
+        columns = ("id", "state", "model", "embedded", "failed", "rows", "out")
+        common.print_table(
+            [name.upper() for name in columns], [[run[name] for name in columns] for run in state["runs"]]
+        )
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Show it again every two seconds.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the queue, the workers and the runs."""
+    import asyncio
+
+    from inferq_ops.cli import common
+
+    async def call() -> None:
+        async with common.connected(workers=False) as q:
+            while True:
+                state = await _gather(q.deployment)
+                if watch and not as_json:
+                    common.out.clear()
+                common.print_json(state) if as_json else _print(state)
+                if not watch:
+                    return
+                await asyncio.sleep(2)
+
+    common.run(call())

@@ -1,0 +1,1 @@
+"""What tests share: pictures, small models, an origin server, and ways to run and watch processes."""

@@ -1,0 +1,66 @@
+"""Runs the installed command, and finds the processes of one home."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+INFERQ = str(Path(sys.executable).with_name("inferq"))
+
+
+def until(condition, seconds=30, every=0.02):
+    """Waits for `condition` to answer something true, and gives that."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(every)
+    return value
+
+
+class Command:
+    """`inferq` with these variables, and none of the caller's own deployment."""
+
+    def __init__(self, **variables):
+        kept = {name: value for name, value in os.environ.items() if not name.startswith("INFERQ_")}
+        self.env = kept | {name: str(value) for name, value in variables.items()}
+        self.started = []
+
+    def __call__(self, *arguments, status=0, env=None, **options):
+        """Runs it to its end, and checks its exit status unless that is None."""
+        done = subprocess.run(
+            [INFERQ, *map(str, arguments)], env=self.env | (env or {}), capture_output=True, text=True, **options
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def start(self, *arguments, env=None, prefix=(), **options):
+        process = subprocess.Popen([*prefix, INFERQ, *map(str, arguments)], env=self.env | (env or {}), **options)
+        self.started.append(process)
+        return process
+
+    def close(self):
+        for process in self.started:
+            process.kill()
+            process.wait()
+
+
+def processes_of(home, word=""):
+    """The live processes that work in this home, and have `word` in their command line."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            line = " ".join(process.cmdline())
+            if word in line and process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
+                places = (line, process.cwd(), process.environ().get("INFERQ_HOME", ""))
+                if any(f"{home}/" in f"{place}/" for place in places):
+                    found.append(process)
+    return found
+
+
+def workers_of(home):
+    return processes_of(home, "inferq_worker.process")
