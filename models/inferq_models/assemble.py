@@ -52,11 +52,6 @@ def assemble(draft: Draft, folder: Path, samples_folder: Path | None, device: De
         )
     if spec.image:
         spec = spec.but(embedding=_embedding(spec, parameters, result))
-    elif parameters.embedding_output or parameters.pooling or parameters.normalize:
-        raise refuse(
-            f"--embedding-output, --pooling and --normalize apply to image models, and {spec.name} has no "
-            f"{PREPROCESS_FILE}. Give one with --preprocess, or leave them out and call the model with infer."
-        )
 
     spec = spec.but(trial_seconds=result.seconds)
     return _write(spec, draft, folder, weights), result

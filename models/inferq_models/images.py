@@ -51,6 +51,9 @@ def _from_jpeg(data: bytes, found: jpeg.Header, preprocess: Preprocess, max_pixe
 
 def _from_any(data: bytes, preprocess: Preprocess, max_pixels: int, name: str) -> Array:
     with decode.open_image(data, max_pixels) as image, _admit(image.height, image.width, max_pixels, name):
+        # Zeros in place of the rest of a download can inflate to rows that Pillow accepts.
+        if image.format == "PNG" and data.rfind(b"IEND") < 0:
+            raise ValueError("it has no end marker")
         image.load()
         # Only now: Pillow turns a TIFF as it loads, and a PNG may hold its metadata after the pixels.
         orientation = decode.orientation(image)

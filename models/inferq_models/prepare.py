@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from inferq.errors import InferqError
 from inferq.specs import Frozen, ModelSpec
 from inferq.uploads import PREPROCESS_FILE, SAMPLES_FOLDER, SOURCE_FOLDER, UploadOptions
-from inferq_models import localise, precision, sources
+from inferq_models import localise, pooling, precision, sources
 from inferq_models.assemble import assemble, with_options
 from inferq_models.draft import Draft
 from inferq_models.files import list_files, place, read_json, refuse, too_large
@@ -87,7 +87,7 @@ def _numbered(drafts: list[Draft], version: int | None) -> list[Draft]:
 
 def _prepare_one(job: Job, draft: Draft, folder: Path, scratch: Path) -> Prepared:
     options = UploadOptions(pool=job.options.pool) if draft.companion else job.options
-    draft = with_options(draft, options)
+    draft = pooling.add_output(with_options(draft, options), scratch / "pooled")
     samples = None if draft.companion else job.staging / SAMPLES_FOLDER
     device = Device(threads=job.threads)
     if options.precision:

@@ -181,9 +181,9 @@ def test_half_of_any_other_image_is_refused(kind):
     assert f"truncated or damaged {kind}".lower() in failure(data[: len(data) // 2]).message.lower()
 
 
-@pytest.mark.parametrize("size", [(100, 75), (400, 300)])
-def test_a_png_that_ends_in_zeros_is_refused(size):
-    data = encode(PHOTO.resize(size))
+@pytest.mark.parametrize("level", [0, 6])
+def test_a_png_that_ends_in_zeros_is_refused(level):
+    data = encode(PHOTO.resize((100, 75)), compress_level=level)
     assert failure(data[: len(data) // 2].ljust(len(data), b"\0")).code == "bad_image"
 
 
@@ -237,6 +237,7 @@ for size in (1, 1_000_000), (1_000_000, 1):
     assert peak_megabytes(script) < 200
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @given(st.sampled_from(SMALL_FILES), st.data())
 def test_damage_gives_pixels_or_an_inferq_error(original, data):
     damaged = bytearray(original)

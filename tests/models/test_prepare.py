@@ -155,7 +155,6 @@ def test_choosing_and_pooling_the_embedding(upload, refusal):
     assert (undecided.output, undecided.shapes) == (None, {"tokens": (3, 64), "pooled": (3,)})
     assert "cls (the first token), mean" in refusal(source, embedding_output="tokens", **image)
     assert "tokens [3, 64], pooled [3]" in refusal(source, embedding_output="other", **image)
-    assert "image models" in refusal(source, pooling="cls")
 
     prints = set()
     for pooling, normalize, value in (("cls", False, 1), ("mean", False, 1.4 / 3), ("mean", True, 1 / 8)):
@@ -164,6 +163,27 @@ def test_choosing_and_pooling_the_embedding(upload, refusal):
         assert embedder(prepared)(ORANGE).tolist() == pytest.approx([value] * 64, abs=1e-5)
         prints.add(prepared.spec.fingerprint)
     assert len(prints) == 3
+
+
+@pytest.mark.parametrize(
+    ("mask", "options", "expected"),
+    [
+        (True, {"pooling": "cls"}, [1, 2]),
+        (True, {"pooling": "mean"}, [3, 4]),
+        (True, {"pooling": "mean", "normalize": True}, [0.6, 0.8]),
+        (False, {"pooling": "mean"}, [5, 6]),
+    ],
+)
+def test_a_tensor_model_gains_a_pooled_output(upload, refusal, mask, options, expected):
+    arguments = "float[N,T,2] x" + ", int64[N,T] attention_mask" * mask
+    source = {"a.onnx": model(f"({arguments}) => (float[N,T,2] tokens) {{ tokens = Identity(x) }}")}
+    (prepared,) = upload(source, max_batch=4, **options)
+    inputs = {"x": np.array([[[1, 2], [5, 6], [9, 10]]], "f")}
+    inputs |= {"attention_mask": np.array([[1, 1, 0]])} if mask else {}
+    assert runner(prepared).run(inputs, ["embedding"])["embedding"][0].tolist() == pytest.approx(expected)
+    assert upload(kit.downloaded(prepared))[0].spec.fingerprint == prepared.spec.fingerprint
+    assert "cls (the first token), mean" in refusal(source, normalize=True)
+    assert "from tokens [-1, -1, 2]" in refusal(source, embedding_output="other")
 
 
 def test_a_preprocessor_config_must_fit_the_graph(refusal):
