@@ -13,6 +13,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    for name, default in {"jobs": 1200, "kills": 8, "seed": 1}.items():
+        parser.addoption(f"--chaos-{name}", type=int, default=default)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of photos, reference embeddings and tricky images that lies beside the checkout."""

@@ -14,9 +14,10 @@ from inferq.home import Notice, up_notice
 from inferq.policy import Policy
 from inferq.settings import DEFAULT_POOL, POOL_PATTERN, Settings
 from inferq.storage.s3 import Storage
-from inferq_ops.stack import LocalStack
+from inferq_ops.stack import LocalStack, fronts
 from inferq_ops.stack.local import Workers
 from inferq_worker import devices, logs
+from inferq_worker.devices import Assignment, Choice
 
 
 def settings_with(allow_fetch: Sequence[str] | None) -> Settings:
@@ -49,9 +50,16 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _serve(workers: Workers) -> None:
+def _described(assignments: Sequence[Assignment]) -> str:
+    places = ", ".join(dict.fromkeys(each.device for each in assignments))
+    return f"{len(assignments)} worker{'s' * (len(assignments) != 1)}" + (f" on {places}" if places else "")
+
+
+def _serve(workers: Workers, servers: Sequence[fronts.Front] = ()) -> None:
     while True:
         time.sleep(0.2)
+        for server in servers:
+            server.revive()
         if workers.ended.done():
             workers.ended.result()
 
@@ -72,28 +80,38 @@ def _only_one(notice: Notice) -> Iterator[None]:
         yield
 
 
-def up(settings: Settings, count: int | None) -> None:
+def up(settings: Settings, count: int | None, choice: Choice, *, token: bool) -> None:
     notice, stack = up_notice(settings.home), LocalStack(settings)
-    assignments = devices.plan(count, [DEFAULT_POOL])
+    assignments = devices.plan(count, [DEFAULT_POOL], choice=choice)
     with until_stopped(settings, "up") as exits:
         exits.enter_context(_only_one(notice))
         exits.callback(stack.close)
         exits.callback(notice.path.unlink, missing_ok=True)
         stack.join()
+        made = stack.services.secrets
+        secrets = {
+            "token": (settings.token or made.token) if token else None,
+            "flower_password": settings.flower_password or made.flower_password,
+        }
+        stack.settings = stack.settings.model_copy(update=secrets)
         workers = stack.start_workers(assignments, quiet=False)
         stack.services.wait_until_ready()
-        workers.wait_until_ready()
-        notice.write(stack.variables)
-        _say(f"inferq is up in {settings.home}, with {len(assignments)} worker(s). Ctrl-C stops it.")
-        _say("Programs and commands on this machine find it by themselves; `inferq env` prints its variables.")
-        _serve(workers)
+        servers, variables = fronts.start(stack.settings, exits)
+        for each in (workers, *servers):
+            each.wait_until_ready()
+        notice.write(stack.variables | variables)
+        _say(f"inferq is up in {settings.home}, with {_described(assignments)}. Ctrl-C stops it.")
+        _say(f"  Gateway  {variables['INFERQ_GATEWAY_URL']}/docs, and gRPC at {variables['INFERQ_GRPC_ADDRESS']}")
+        _say(f"  Flower   {variables['INFERQ_FLOWER_URL']}, as the user inferq")
+        _say("Clients on this machine find it by themselves. `inferq env` prints its token and passwords.")
+        _serve(workers, servers)
 
 
-def work(settings: Settings, count: int | None, pools: Sequence[str] | None) -> None:
+def work(settings: Settings, count: int | None, choice: Choice, pools: Sequence[str] | None) -> None:
     pools = pools or [settings.pool or DEFAULT_POOL]
     if wrong := [pool for pool in pools if not re.match(POOL_PATTERN, pool)]:
         raise InferqError("bad_input", f"{wrong[0]!r} cannot name a pool. Use letters, digits, '_' and '-'.")
-    assignments = devices.plan(count, pools)
+    assignments, settings = devices.plan(count, pools, choice=choice), settings.located()
     with until_stopped(settings, "supervisor") as exits:
         workers = Workers(settings, assignments, None)
         exits.callback(workers.stop)
@@ -103,5 +121,5 @@ def work(settings: Settings, count: int | None, pools: Sequence[str] | None) -> 
             except InferqError as error:
                 _say(f"inferq: {error}")
         workers.wait_until_ready()
-        _say(f"{len(assignments)} worker(s) ready, serving {', '.join(pools)}. Ctrl-C stops them.")
+        _say(f"Serving the pool {', '.join(pools)} with {_described(assignments)}. Ctrl-C stops it.")
         _serve(workers)

@@ -21,7 +21,11 @@ def inferq_stack(inferq_options: dict[str, Any], tmp_path_factory: pytest.TempPa
     """Redis, MinIO and one worker in a temporary home. Workers may fetch from loopback."""
     from inferq_ops.stack import LocalStack
 
-    options = {"home": tmp_path_factory.mktemp("inferq"), "fetch_allow": ["127.0.0.0/8", "::1"], "grace_seconds": 1}
+    options: dict[str, Any] = {
+        "home": tmp_path_factory.mktemp("inferq"),
+        "fetch_allow": ["127.0.0.0/8", "::1"],
+        "grace_seconds": 1,
+    }
     with LocalStack(**options | inferq_options) as stack:
         yield stack
 

@@ -5,11 +5,12 @@ import os
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Self
 
-from inferq import drafting, jobs
+from inferq import callbacks, drafting, jobs
 from inferq.deployment import Deployment
 from inferq.drafting import Image, Inputs
 from inferq.embeddings import AsyncEmbeddings
 from inferq.jobs import AsyncJob, J
+from inferq.jobstore.leases import WorkerReport
 from inferq.messages import EmbedRequest, InferRequest
 from inferq.models import AsyncModels, Location
 from inferq.records import JobStatus, State
@@ -51,15 +52,17 @@ class AsyncClient:
         output: str | None = None,
         reuse: bool = True,
         idempotency_key: str | None = None,
+        callback_url: str | None = None,
     ) -> AsyncJob[Array]:
         """Queues one image: a URL, an `s3://` URI, a Path, or the bytes of a file.
 
         With `key`, the embedding is also stored under that key. `reuse=False` computes it even if the same bytes
-        have been embedded by this model version before.
+        have been embedded by this model version before. `callback_url` gets a POST when the job ends.
         """
         drafting.check_image(image)
         deployment, template = self._connect(), EmbedRequest(reuse=reuse, output=output)
         drafts = drafting.embed_drafts(deployment, [image], [key], model, template, idempotency_key)
+        drafts = callbacks.attached(deployment, drafts, callback_url)
         return AsyncJob(self._connect, (await drafting.submit(deployment, drafts))[0])
 
     async def embed_many(
@@ -84,11 +87,13 @@ class AsyncClient:
         outputs: Sequence[str] | None = None,
         top_k: int = 0,
         idempotency_key: str | None = None,
+        callback_url: str | None = None,
     ) -> AsyncJob[Tensors]:
         """Queues tensors for a model. With `top_k`, each output NAME becomes NAME_scores, NAME_indices and,
         if it has labels, NAME_labels."""
         deployment = self._connect()
         drafts = drafting.infer_drafts(deployment, model, [inputs], _infer(outputs, top_k), idempotency_key)
+        drafts = callbacks.attached(deployment, drafts, callback_url)
         return AsyncJob(self._connect, (await drafting.submit(deployment, drafts))[0])
 
     async def infer_many(
@@ -106,6 +111,10 @@ class AsyncClient:
     async def jobs(self, state: State | None = None, limit: int = 100) -> list[JobStatus]:
         """The newest jobs in a state, or in any."""
         return await self._connect().jobs.latest(state, limit)
+
+    async def workers(self) -> list[WorkerReport]:
+        """The live workers, with their device, health and loaded models."""
+        return await self._connect().leases.workers()
 
     async def as_completed(self, pending: Iterable[J], timeout: float | None = None) -> AsyncIterator[J]:
         """Yields each job once it has ended, in whatever state."""
@@ -128,7 +137,7 @@ class AsyncClient:
         named = [sources] if isinstance(sources, str | os.PathLike) else sources
         return await runs.start(
             self._connect,
-            list(map(os.fspath, named)),
+            [os.fspath(each) for each in named],
             os.fspath(out),
             model=model,
             column=column,

@@ -127,7 +127,7 @@ class Catalog:
         """Holds the lock on all models, and gives the function that runs the steps of lua/catalog.lua."""
         run = functools.partial(self._link.run, "catalog", token=uuid.uuid4().hex, seconds=_LOCK_SECONDS)
 
-        async def step(action: str, /, **values: object) -> Any:
+        async def step(action: str, /, **values: Any) -> Any:
             if not (answer := await run(step=action, **values)):
                 raise InferqError("unavailable", "The lock on the models was lost. Try again.")
             return answer

@@ -83,6 +83,7 @@ class Client:
     infer = blocking_as(Job[Tensors], AsyncClient.infer)
     infer_many = blocking_as(Job[Tensors].each, AsyncClient.infer_many)
     jobs = blocking(AsyncClient.jobs)
+    workers = blocking(AsyncClient.workers)
     bulk = blocking_as(Run, AsyncClient.bulk)
     close = blocking(AsyncClient.close)
 

@@ -74,7 +74,7 @@ async def embed_drafts(
 
     async def draft(image: Image, key: str | None, stamp: int) -> Draft:
         job_id = deployment.new_id(idempotency_key)
-        url = data = staged = None
+        url = data = staged = source = None
         if isinstance(image, str):
             url = image.strip().encode(errors="backslashreplace").decode()
             source = redact(url)
@@ -83,7 +83,7 @@ async def embed_drafts(
         else:
             source, data = await _image_bytes(image, deployment.settings.max_image_bytes)
             if len(data) > INLINE_INPUT_BYTES:
-                data, staged = None, await _stage(deployment, job_id, data)
+                staged, data = await _stage(deployment, job_id, data), None
         name = None if key is None else file_name(key)
         request = EmbedRequest(url, data, staged, name, stamp, template.reuse, template.output, None if url else source)
         digest = None if idempotency_key is None else _digest(ref, dataclasses.replace(request, stamp=0))

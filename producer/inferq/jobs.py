@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import msgpack
 
-from inferq import records, tensors
+from inferq import callbacks, records, tensors
 from inferq.deployment import Connect
 from inferq.errors import InferqError, WaitTimeout
 from inferq.jobstore.jobs import unknown_job
@@ -146,6 +146,8 @@ class AsyncJob(Generic[T]):
             raise InferqError("conflict", f"Job {self.id} is {status.state}; only a job that failed can be retried.")
         if status.kind == "upload":
             route = deployment.upload_route(status.model)
+        elif status.kind == "callback":
+            route = callbacks.route(status.pool)
         else:
             route = deployment.route(status.kind, await deployment.model(status.model))
         draft = Draft(deployment.new_id(), route, request, status.source)

@@ -15,7 +15,7 @@ FORMAT = 1
 INLINE_INPUT_BYTES = 256 * 1024
 CONTENT_TYPE = "application/x-msgpack"
 
-Kind = Literal["embed", "infer", "upload", "shard"]
+Kind = Literal["embed", "infer", "upload", "shard", "callback"]
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,22 @@ class ShardRequest:
     per_image: bool = False
 
 
-Request = EmbedRequest | InferRequest | UploadRequest | ShardRequest
+@dataclass(frozen=True)
+class CallbackRequest:
+    """Asks that `url` be told how `job` ended, in a POST that is signed with `key`."""
+
+    job: str
+    url: str
+    key: bytes | None = None
+
+
+Request = EmbedRequest | InferRequest | UploadRequest | ShardRequest | CallbackRequest
 REQUESTS: dict[Kind, type[Request]] = {
     "embed": EmbedRequest,
     "infer": InferRequest,
     "upload": UploadRequest,
     "shard": ShardRequest,
+    "callback": CallbackRequest,
 }
 
 

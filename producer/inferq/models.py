@@ -13,13 +13,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from inferq import messages, uploads
-from inferq.deployment import Connect
+from inferq.deployment import Connect, Deployment
 from inferq.drafting import STAGING_SECONDS
 from inferq.errors import InferqError
 from inferq.jobs import AsyncJob, Uploaded
 from inferq.jobstore.submitter import Draft
 from inferq.specs import ModelSpec, Pooling, Precision, check_name
-from inferq.storage.layout import CONFIG, Layout
+from inferq.storage.layout import Layout
 from inferq.storage.s3 import Storage
 from inferq.tensors import Array
 from inferq.text import printable, size
@@ -66,8 +66,8 @@ class AsyncModels:
         except ValidationError as error:
             problem = error.errors()[0]
             raise InferqError("bad_input", f"The option {problem['loc'][0]} is wrong: {problem['msg']}.") from None
-        job_id, limit = deployment.new_id(), deployment.settings.max_model_bytes
-        route = deployment.upload_route(check_name(name), pool)
+        limit = deployment.settings.max_model_bytes
+        check_name(name)
         with tempfile.TemporaryDirectory(prefix="inferq-") as scratch:
 
             def gather() -> tuple[dict[str, Path], str | None]:
@@ -85,11 +85,7 @@ class AsyncModels:
                 return files, None if own else str(source).removeprefix("hf:")
 
             files, hub = await asyncio.to_thread(gather)
-            await deployment.jobs.note_staging([job_id], STAGING_SECONDS)
-            for each, path in files.items():
-                await deployment.storage.upload(deployment.layout.staging(job_id) + each, path)
-        request = messages.UploadRequest(name, list(files), hub, options.as_json())
-        await deployment.submitter.submit([Draft(job_id, route, messages.encode(request), printable(str(source), 300))])
+            job_id = await submit_upload(deployment, name, files, hub, options, printable(str(source), 300))
         return AsyncJob(self._connect, job_id)
 
     async def get(self, model: str) -> ModelSpec:
@@ -118,8 +114,7 @@ class AsyncModels:
         with tempfile.TemporaryDirectory(prefix=".inferq-", dir=target.parent) as scratch:
             root = Path(scratch, spec.name)
             for name in spec.files:
-                path = root / name if name == CONFIG else root / str(spec.version) / name
-                await fetch_file(deployment.storage, deployment.layout, spec, name, path)
+                await fetch_file(deployment.storage, deployment.layout, spec, name, root / spec.path_of(name))
             (root / str(spec.version)).mkdir(exist_ok=True)
             await asyncio.to_thread(_move if extract else _archive, root, target)
         return target
@@ -127,6 +122,19 @@ class AsyncModels:
     async def list(self) -> list[ModelSpec]:
         """Every version of every model."""
         return (await self._connect().catalog.contents())[0]
+
+
+async def submit_upload(
+    deployment: Deployment, name: str, files: Mapping[str, Path], hub: str | None, options: UploadOptions, source: str
+) -> str:
+    """Stages `files` as they are, and answers the id of the job that adds them."""
+    job_id, route = deployment.new_id(), deployment.upload_route(name, options.pool)
+    await deployment.jobs.note_staging([job_id], STAGING_SECONDS)
+    for each, path in files.items():
+        await deployment.storage.upload(deployment.layout.staging(job_id) + each, path)
+    request = messages.UploadRequest(name, list(files), hub, options.as_json())
+    await deployment.submitter.submit([Draft(job_id, route, messages.encode(request), source)])
+    return job_id
 
 
 def is_whole(spec: ModelSpec, name: str, path: Path) -> bool:

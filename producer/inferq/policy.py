@@ -59,7 +59,7 @@ class Policy:
         with contextlib.suppress(ValueError):
             return self._networks.append((ipaddress.ip_network(rule, strict=False), None))
         parts = urlsplit(rule if rule.startswith(("http://", "https://")) else f"//{rule}")
-        if not parts.hostname or parts.path.strip("/") or parts.query or " " in rule:
+        if not parts.hostname or parts.path.strip("/") or parts.query or " " in rule or parts.netloc.endswith(":"):
             raise ValueError(rule)
         try:
             return self._networks.append((ipaddress.ip_network(parts.hostname), parts.port))

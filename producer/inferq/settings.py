@@ -1,5 +1,6 @@
 """Every setting, read once from the environment and passed down."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -48,6 +49,9 @@ class Settings(BaseSettings):
     output_allow: Words = ()
     allow_python_models: bool = False
     token: str | None = Field(None, repr=False)
+    flower_password: str | None = Field(None, repr=False)
+    callback_secret: str | None = Field(None, repr=False)
+    cors_origins: Words = ()
 
     max_image_bytes: ByteSize = ByteSize(100_000_000)
     max_image_pixels: PositiveInt = 250_000_000
@@ -58,6 +62,7 @@ class Settings(BaseSettings):
     download_seconds: PositiveFloat = 60
     download_redirects: int = Field(10, ge=0)
     download_tries: PositiveInt = 3
+    callback_tries: PositiveInt = 10
     host_connections: PositiveInt = 128
     job_seconds: PositiveFloat = 600
     record_seconds: PositiveInt = 86_400
@@ -89,14 +94,17 @@ class Settings(BaseSettings):
             return self.joining(variables)
         raise InferqError(
             "unavailable",
-            f"No inferq stack runs in {self.home}. Start one with `inferq up`, or set INFERQ_REDIS_URL to a deployment.",
+            f"No inferq stack runs in {self.home}. Start one with `inferq up`, or set INFERQ_REDIS_URL.",
         )
 
-    def variables(self) -> dict[str, str]:
-        """The environment that gives another process these settings. An empty value means unset."""
-        return {
-            _variable(name): ",".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
-            for name, value in self.model_dump().items()
+    def environment(self) -> dict[str, str]:
+        """This process's environment, changed so that a child has these settings and no other app's Celery ones."""
+        own = {_variable(name): value for name, value in self.model_dump().items()}
+        kept = {name: value for name, value in os.environ.items() if name not in own and not name.startswith("CELERY_")}
+        return kept | {
+            name: ",".join(value) if isinstance(value, tuple | list) else str(value)
+            for name, value in own.items()
+            if value is not None
         }
 
 

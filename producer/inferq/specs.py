@@ -7,11 +7,14 @@ from pydantic import BaseModel, ConfigDict
 
 from inferq.errors import InferqError
 from inferq.settings import DEFAULT_POOL
+from inferq.storage.layout import CONFIG
 from inferq.text import printable
 
 FORMAT = 1
 DEFAULT_MODEL = "dinov2-small"
 DEFAULT_MODEL_SOURCE = "hf:facebook/dinov2-small"
+BESIDE = "inferq.beside/"
+"""Begins the stored name of a file that lies beside config.pbtxt, outside the version's folder."""
 
 Precision = Literal["fp32", "fp16", "int8"]
 Pooling = Literal["cls", "mean", "none"]
@@ -123,6 +126,10 @@ class ModelSpec(Frozen):
     @property
     def ref(self) -> str:
         return f"{self.name}:{self.version}"
+
+    def path_of(self, file: str) -> str:
+        """Where one of its `files` lies in a Triton model folder."""
+        return file.removeprefix(BESIDE) if file == CONFIG or file.startswith(BESIDE) else f"{self.version}/{file}"
 
     def embedding_output(self, wanted: str | None) -> str:
         """The output that an embed job reads."""

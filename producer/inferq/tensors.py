@@ -20,6 +20,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     "BYTES": np.dtype(object),
 }
+UNFIT = (ValueError, TypeError, OverflowError, FloatingPointError, RuntimeError, MemoryError)
+"""What `from_python` raises for values that make no array of the type."""
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -79,7 +81,7 @@ def weight(array: Array) -> int:
 def _conform(model: ModelSpec, spec: TensorSpec, value: ArrayLike) -> Array:
     try:
         array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else from_python(value, spec.datatype)
-    except (ValueError, TypeError, OverflowError, FloatingPointError) as error:
+    except UNFIT as error:
         raise InferqError("bad_input", f"Input {spec.name} of {model.ref} expects {spec.datatype}: {error}") from None
     if datatype_of(array) != spec.datatype or not fits(array.shape, spec.shape):
         raise InferqError(

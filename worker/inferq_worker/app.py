@@ -10,7 +10,7 @@ from inferq.jobstore.link import SOCKET_SECONDS
 from inferq.settings import DEFAULT_POOL, Settings
 
 
-def make_app(settings: Settings, **transport_options: Any) -> Any:
+def make_app(settings: Settings) -> Any:
     url = settings.redis_url or ""
     options: dict[str, Any] = {"socket_timeout": SOCKET_SECONDS, "socket_connect_timeout": SOCKET_SECONDS / 2}
     if url.startswith("sentinel://"):
@@ -25,7 +25,7 @@ def make_app(settings: Settings, **transport_options: Any) -> Any:
         broker_read_url=url,
         broker_write_url=url,
         broker_url=url,
-        broker_transport_options={**options, "health_check_interval": 5, **transport_options},
+        broker_transport_options={**options, "health_check_interval": 5},
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,

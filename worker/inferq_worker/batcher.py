@@ -32,7 +32,9 @@ class Watch:
             del self._running[thread]
 
     def overdue(self, seconds: float) -> list[Sequence[Item]]:
-        return [items for since, items in list(self._running.values()) if time.monotonic() - since > seconds]
+        late = [items for since, items in list(self._running.values()) if time.monotonic() - since > seconds]
+        # A Python model's calls run in the name of one item of its batch, which is no more to blame than the others.
+        return [items for items in late if not items or not any({*items} < {*other} for other in late)]
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Batcher(Generic[P, R]):
     """`work` gets the payloads of a batch and answers for each; an exception in place of an answer fails one item.
 
     If `work` itself raises, the batch is halved until the guilty item is alone. With `together=False` a thread
-    still takes a batch at a time, which saves wake-ups, but gives `work` one payload per call.
+    still takes a batch at a time, which saves wake-ups, but gives `work` one payload per call. Each thread spends its
+    life inside a `within()` of its own.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class Batcher(Generic[P, R]):
         watch: Watch,
         *,
         together: bool = True,
+        within: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self._stage = stage
         self._work = work
@@ -83,8 +87,13 @@ class Batcher(Generic[P, R]):
         self.row_seconds: float | None = None
         self.busy_seconds = 0.0
         self.batch_sizes: Counter[int] = Counter()
+
+        def live() -> None:
+            with within():
+                self._serve()
+
         for _ in range(shape.threads):
-            threading.Thread(target=self._serve, name=stage, daemon=True).start()
+            threading.Thread(target=live, name=stage, daemon=True).start()
 
     @property
     def rows(self) -> int:
@@ -137,7 +146,8 @@ class Batcher(Generic[P, R]):
                         self._changed.wait(wait)
                         continue
                     most = self._most_rows
-                batch, rows = [], 0
+                batch: list[_Entry[P, R]] = []
+                rows = 0
                 while queue and (not batch or rows + queue[0].rows <= most):
                     if not (entry := queue.popleft()).future.done():
                         batch.append(entry)

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgpack
 from celery import Task, bootsteps
+from celery.worker import control
 from kombu import Queue
 
 from inferq import messages
@@ -74,13 +75,27 @@ class Consumer:
         else:
             self._loop.call_soon_threadsafe(self._handlers.start, delivery)
 
+    def _replace_controls(self) -> None:
+        """Celery's own answers to these would show passwords in Flower, and revoke nothing."""
+        context, stock_stats = self._context, control.Panel.data["stats"]
+
+        def stats(state: Any, **_: object) -> dict[str, Any]:
+            return {**stock_stats(state), "broker": {"transport": "redis"}}
+
+        def revoke(_: Any, task_id: str | list[str], **__: object) -> dict[str, str]:
+            ids = [task_id] if isinstance(task_id, str) else task_id
+            self._loop.call_soon_threadsafe(context.spawn, context.jobs.cancel(ids))
+            return {"ok": "cancelling"}
+
+        control.Panel.data.update(conf=lambda *_, **__: context.assignment.model_dump(), stats=stats, revoke=revoke)
+
     def run(self) -> None:
         """Consumes until the process ends."""
         settings, receive, events = self._context.settings, self._receive, self._events
-        app = make_app(settings, intake=self)
+        app = make_app(settings)
         sentinel = (settings.redis_url or "").startswith("sentinel://")
         app.conf.update(
-            broker_transport=transport.SentinelTransport if sentinel else transport.Transport,
+            broker_transport=transport.leasing(self, sentinel),
             task_queues=[Queue(keys.QUEUE + pool) for pool in self.pools],
         )
 
@@ -99,6 +114,7 @@ class Consumer:
                 if self.timer:
                     self.timer.cancel()
 
+        self._replace_controls()
         for name in _KINDS:
             app.register_task(type(name, (Handed,), {"name": name})())
         app.steps["consumer"].add(Reporting)

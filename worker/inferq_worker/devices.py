@@ -5,6 +5,7 @@ import math
 import os
 import socket
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -13,10 +14,13 @@ import psutil
 from inferq.jobstore.leases import WorkerReport
 from inferq.settings import DEFAULT_POOL
 from inferq.specs import Frozen
+from inferq_worker import gpus
 
 Provider = Literal["cpu", "cuda", "tensorrt"]
 
 _CORES_PER_PROCESS = 4  # about as many as one interpreter can keep busy with decoding
+_MOST_PER_GPU = 8  # each has a CUDA context and a copy of the weights
+_GPU_SHARE = 0.85  # the rest is for those contexts
 _PROVIDER_NAMES = {
     "cpu": "CPUExecutionProvider",
     "cuda": "CUDAExecutionProvider",
@@ -24,8 +28,20 @@ _PROVIDER_NAMES = {
 }
 
 
+@dataclass(frozen=True)
+class Choice:
+    """What the operator said about devices. By default, every visible GPU is used, and the CPU if there is none."""
+
+    gpus: str | None = None
+    cpu: bool = False
+    tensorrt: bool = False
+
+
 class Assignment(Frozen):
-    """What one worker process is given. A `private` pool belongs to the command that started it."""
+    """What one worker process is given. A `private` pool belongs to the command that started it.
+
+    `gpu` is a UUID, and `gpu_bytes` this process's share of its memory.
+    """
 
     name: str
     cores: int
@@ -34,6 +50,9 @@ class Assignment(Frozen):
     private: str | None = None
     device: str = "cpu"
     provider: Provider = "cpu"
+    gpu: str | None = None
+    gpu_name: str = ""
+    gpu_bytes: int = 0
 
     @property
     def provider_name(self) -> str:
@@ -43,10 +62,6 @@ class Assignment(Frozen):
         return WorkerReport(
             name=self.name, pid=pid, device=self.device, provider=self.provider_name, cores=self.cores, pools=self.pools
         )
-
-
-def memory_in_use(assignment: Assignment) -> int | None:
-    return None
 
 
 def _cgroup_values(root: Path, membership: Path, controller: str, name: str) -> list[list[str]]:
@@ -80,17 +95,37 @@ def shares(total: int, count: int) -> list[int]:
     return [max(1, total // count + (index < total % count)) for index in range(count)]
 
 
-def plan(count: int | None, pools: Sequence[str], private: str | None = None) -> list[Assignment]:
-    """One assignment for each process. With no `count`, there are as many as the cores call for."""
-    cores = usable_cores()
-    count = math.ceil(cores / _CORES_PER_PROCESS) if count is None else count
-    return [
-        Assignment(
-            name=f"cpu-{os.getpid()}-{index}@{socket.gethostname()}",
+def plan(
+    count: int | None, pools: Sequence[str], private: str | None = None, choice: Choice | None = None
+) -> list[Assignment]:
+    """One assignment for each process. With no `count`, there are as many as the cores and GPUs call for."""
+    choice, cores = choice or Choice(), usable_cores()
+    if choice.cpu or count == 0:
+        found = []
+    else:
+        found = gpus.chosen(choice.gpus or "all") if choice.gpus or choice.tensorrt else gpus.visible()
+    if count is None:
+        count = math.ceil(cores / _CORES_PER_PROCESS)
+        count = len(found) * min(math.ceil(count / len(found)), _MOST_PER_GPU) if found else count
+    assignments = []
+    for index, share in enumerate(shares(cores, count)):
+        gpu = found[index % len(found)] if found else None
+        label = f"gpu{gpu.index}" if gpu else "cpu"
+        assignment = Assignment(
+            name=f"{label}-{os.getpid()}-{index}@{socket.gethostname()}",
             cores=share,
             memory_bytes=usable_memory() // count,
             pools=tuple(pools),
             private=private,
         )
-        for index, share in enumerate(shares(cores, count))
-    ]
+        if gpu:
+            sharers = len(range(index % len(found), count, len(found)))
+            assignment = assignment.but(
+                device=f"cuda:{gpu.index}",
+                provider="tensorrt" if choice.tensorrt else "cuda",
+                gpu=gpu.uuid,
+                gpu_name=gpu.name,
+                gpu_bytes=int(_GPU_SHARE * gpu.memory_bytes / sharers),
+            )
+        assignments.append(assignment)
+    return assignments

@@ -14,7 +14,7 @@ _PR_SET_PDEATHSIG = 1
 
 def tied(*command: str | os.PathLike[str]) -> list[str]:
     """The command line that runs `command` for no longer than the calling thread lives."""
-    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *map(os.fspath, command)]
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *map(str, command)]
 
 
 def kill_group(pid: int) -> None:

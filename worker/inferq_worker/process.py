@@ -18,7 +18,7 @@ import uvloop
 from inferq.errors import InferqError
 from inferq.jobstore.leases import Fate, WorkerReport
 from inferq.settings import Settings
-from inferq_worker import devices, logs
+from inferq_worker import gpus, logs
 from inferq_worker.consumer import Consumer
 from inferq_worker.context import Context
 from inferq_worker.delivery import Item
@@ -26,7 +26,7 @@ from inferq_worker.devices import Assignment
 from inferq_worker.events import Events
 from inferq_worker.handlers import Handlers
 from inferq_worker.isolation import hang_error
-from inferq_worker.pulse import ALIVE, HAND_BACK_SECONDS, READY, REFUSED
+from inferq_worker.pulse import ALIVE, BROKEN, HAND_BACK_SECONDS, HUNG, READY, REFUSED
 
 log = logging.getLogger("inferq_worker.process")
 
@@ -66,7 +66,7 @@ class Worker:
             silent = self._beaten - max(self._consumer.last_look or 0, self._redis_since) > _CONSUMER_SILENCE
             if broken or silent or not celery.is_alive():
                 log.error("Leaving, to be replaced: %s", broken or "Celery has stopped consuming.")
-                await self._exit(70, None)
+                await self._exit(BROKEN, None)
 
     async def _pulsate(self) -> None:
         """Tells the supervisor that the event loop turns."""
@@ -111,7 +111,7 @@ class Worker:
             per_second=items / max(seconds, 0.1),
             busy=min(1, busy / max(seconds, 0.1)),
             memory_bytes=psutil.Process().memory_info().rss,
-            device_memory_bytes=devices.memory_in_use(assignment),
+            device_memory_bytes=gpus.memory_in_use(assignment.gpu) if assignment.gpu else None,
             output_allow=self._settings.output_allow,
             counts=counts,
         )
@@ -161,7 +161,7 @@ class Worker:
                     handlers.left_to_blame.update([item.delivery for item in items] or handlers.tasks)
                     if len(items) == 1:
                         await context.leases.holds(items[0].delivery.lease, items[0].delivery.part, alone=items[0].id)
-        await self._exit(71, "hang")
+        await self._exit(HUNG, "hang")
 
     async def _exit(self, status: int, fate: Fate | None) -> NoReturn:
         context = self._context
@@ -171,6 +171,8 @@ class Worker:
                 await self._handlers.cancel(list(self._handlers.tasks), HAND_BACK_SECONDS - 1)
                 await context.leases.settle("")  # Returns once all that is ahead of it has been written.
                 await context.leases.dismiss(context.name, fate)
+        if not status:
+            await context.models.finalize()
         sys.stderr.flush()
         os._exit(status)
 

@@ -2,6 +2,8 @@
 
 ALIVE = b"."
 READY = b"r"
+BROKEN = 70
+HUNG = 71
 REFUSED = 78
 """The worker cannot work as configured, and starting it again will not help."""
 HAND_BACK_SECONDS = 3.0

@@ -19,7 +19,7 @@ from inferq.jobstore.link import Link
 from inferq.settings import Settings
 from inferq_worker.devices import Assignment
 from inferq_worker.lifeline import kill_group, tied
-from inferq_worker.pulse import HAND_BACK_SECONDS, READY, REFUSED
+from inferq_worker.pulse import HAND_BACK_SECONDS, HUNG, READY, REFUSED
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,12 @@ _ENVIRONMENT = {
 
 class _Child:
     def __init__(self, settings: Settings, assignment: Assignment, output: IO[bytes] | None) -> None:
-        variables = {**_ENVIRONMENT, **os.environ, **settings.variables()}
         self._pulse, writing = os.pipe()
         os.set_blocking(self._pulse, False)
         self.process = subprocess.Popen(
             tied(sys.executable, "-P", "-m", "inferq_worker.process", assignment.model_dump_json(), str(writing)),
-            env={name: value for name, value in variables.items() if value and not name.startswith("CELERY_")},
+            # The device is fixed before the process exists, so before anything in it can touch CUDA.
+            env=_ENVIRONMENT | settings.environment() | {"CUDA_VISIBLE_DEVICES": assignment.gpu or ""},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -121,7 +121,7 @@ class Supervisor:
             failed_starts = 0 if child.ready else failed_starts + (status > 0)
             if status == REFUSED or failed_starts == _FAILED_STARTS:
                 self.stop()
-                raise InferqError("unavailable", f"Worker {assignment.name} cannot start. Its log says why.")
+                raise InferqError("unavailable", f"Worker {assignment.name} cannot start, for the reason in its log.")
             cause = signal.Signals(-status).name if status < 0 else f"status {status}"
             log.warning("Worker %s ended with %s. Starting another.", assignment.name, cause)
             await asyncio.sleep(0 if child.ready else 0.5)
@@ -155,7 +155,7 @@ class Supervisor:
                 vouched = now
                 if child.is_computing():
                     await _if_possible(leases.vouch(assignment.name, assignment.report(child.process.pid)))
-        return {0: None, 71: "hang"}.get(status, "crash")  # type: ignore[return-value]
+        return None if status == 0 else "hang" if status == HUNG else "crash"
 
 
 async def _if_possible(call: Awaitable[None]) -> None:

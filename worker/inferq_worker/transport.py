@@ -23,7 +23,7 @@ TAKEN = "inferq_taken"
 
 
 class Intake(Protocol):
-    """The worker, as the transport sees it. It is passed as the transport option `intake`."""
+    """The worker, as the transport sees it."""
 
     name: str
     pools: Sequence[str]
@@ -53,12 +53,8 @@ class _Unacknowledged(stock.QoS):  # type: ignore[misc]
 
 class _Leasing(stock.Channel):  # type: ignore[misc]
     QoS = _Unacknowledged
+    _intake: Intake
     _primed = False
-
-    @property
-    def _intake(self) -> Intake:
-        intake: Intake = self.connection.client.transport_options["intake"]
-        return intake
 
     def _brpop_start(self, timeout: float | None = None) -> None:
         intake = self._intake
@@ -123,13 +119,8 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
             return
 
 
-class _LeasingSentinel(_Leasing, stock.SentinelChannel):  # type: ignore[misc]
-    from_transport_options = stock.SentinelChannel.from_transport_options
-
-
-class Transport(stock.Transport):  # type: ignore[misc]
-    Channel = _Leasing
-
-
-class SentinelTransport(stock.SentinelTransport):  # type: ignore[misc]
-    Channel = _LeasingSentinel
+def leasing(intake: Intake, sentinel: bool) -> type:
+    """The transport class that feeds this worker."""
+    base = stock.SentinelTransport if sentinel else stock.Transport
+    bases = (_Leasing, stock.SentinelChannel) if sentinel else (_Leasing,)
+    return type("Transport", (base,), {"Channel": type("Channel", bases, {"_intake": intake})})

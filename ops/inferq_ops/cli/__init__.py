@@ -6,7 +6,7 @@ import sys
 import typer
 
 from inferq.errors import InferqError
-from inferq_ops.cli import embed, infer, jobs, models, runs, serve, status
+from inferq_ops.cli import embed, gateway, infer, jobs, models, runs, serve, status
 
 app = typer.Typer(
     help="A durable queue in front of ONNX Runtime.",
@@ -17,7 +17,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (embed.embed, infer.infer, serve.up, serve.env, serve.worker, status.status):
+for command in (
+    embed.embed,
+    infer.infer,
+    serve.up,
+    serve.env,
+    serve.worker,
+    serve.flower,
+    gateway.gateway,
+    status.status,
+    status.doctor,
+):
     app.command()(command)
 app.add_typer(models.app, name="models")
 app.add_typer(jobs.app, name="jobs")

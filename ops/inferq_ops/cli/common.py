@@ -65,7 +65,12 @@ def is_standing(settings: Settings | None = None) -> bool:
 
 @contextlib.asynccontextmanager
 async def connected(
-    *, workers: bool, allow_fetch: Sequence[str] = (), allow_output: Sequence[str] = (), private: bool = True
+    *,
+    workers: bool,
+    allow_fetch: Sequence[str] = (),
+    allow_output: Sequence[str] = (),
+    private: bool = True,
+    gpus: bool = True,
 ) -> AsyncIterator["AsyncClient"]:
     """A client of the deployment, of the stack that `inferq up` runs, or of one that lasts as long as the block.
 
@@ -80,7 +85,7 @@ async def connected(
         if not settings.redis_url:
             stack.join()
             if workers and not standing:
-                own = _start_workers(stack, allow_fetch, allow_output, private)
+                own = _start_workers(stack, allow_fetch, allow_output, private, gpus)
         from inferq.aio import AsyncClient  # While the services and the workers start.
 
         if not settings.redis_url:
@@ -91,11 +96,13 @@ async def connected(
             yield client
 
 
-def _start_workers(stack: LocalStack, fetch: Sequence[str], output: Sequence[str], private: bool) -> Workers:
+def _start_workers(
+    stack: LocalStack, fetch: Sequence[str], output: Sequence[str], private: bool, gpus: bool
+) -> Workers:
     pool, given = f"command-{os.urandom(6).hex()}" if private else None, stack.settings
     changes = {"fetch_allow": (*given.fetch_allow, *fetch), "output_allow": (*given.output_allow, *output)}
     stack.settings = given.model_copy(update={**changes, "pool": pool, "grace_seconds": 0})
-    return stack.start_workers(devices.plan(None, [pool or DEFAULT_POOL], pool))
+    return stack.start_workers(devices.plan(None, [pool or DEFAULT_POOL], pool, devices.Choice(cpu=not gpus)))
 
 
 @contextlib.asynccontextmanager

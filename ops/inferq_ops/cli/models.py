@@ -84,7 +84,7 @@ def add(
     examples = read_tensors(example_input) if example_input else None
 
     async def call() -> "list[ModelSpec]":
-        async with common.connected(workers=True) as q:
+        async with common.connected(workers=True, gpus=False) as q:
             job = await q.models.upload(
                 name,
                 source,

@@ -1,37 +1,78 @@
 """The commands that run in the foreground until they are stopped, and `inferq env`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from inferq_ops.cli.options import Json
 
+if TYPE_CHECKING:
+    from inferq_worker.devices import Choice
+
 AllowFetch = Annotated[
-    list[str] | None, typer.Option(help="A host, CIDR range, or s3:// or file:// prefix that workers may read.")
+    list[str] | None,
+    typer.Option(metavar="RULE", help="A host, CIDR range, or s3:// or file:// prefix that workers may read."),
 ]
+Gpus = Annotated[str | None, typer.Option(help="The GPUs to use, as in 0,1, or all. By default, all that are found.")]
+Cpu = Annotated[bool, typer.Option("--cpu", help="Use no GPU.")]
+TensorRt = Annotated[bool, typer.Option("--tensorrt", help="Run models through TensorRT.")]
+_COUNT = "Worker processes in all. By default, as many as the cores and GPUs call for."
+
+
+def _choice(gpus: str | None, cpu: bool, tensorrt: bool) -> "Choice":
+    from inferq_worker.devices import Choice
+
+    if cpu and (gpus or tensorrt):
+        raise typer.BadParameter("--cpu goes with neither --gpus nor --tensorrt.")
+    return Choice(gpus, cpu, tensorrt)
 
 
 def up(
-    workers: Annotated[
-        int | None, typer.Option(min=0, help="Worker processes. By default, as the machine needs.")
-    ] = None,
+    workers: Annotated[int | None, typer.Option(min=0, help=_COUNT)] = None,
+    gpus: Gpus = None,
+    cpu: Cpu = False,
+    tensorrt: TensorRt = False,
     allow_fetch: AllowFetch = None,
+    no_token: Annotated[bool, typer.Option("--no-token", help="Let the gateway answer without a token.")] = False,
 ) -> None:
-    """Run Redis, MinIO and workers here, until Ctrl-C."""
+    """Run Redis, MinIO, workers, the gateway and Flower here, until Ctrl-C."""
     from inferq_ops import foreground
 
-    foreground.up(foreground.settings_with(allow_fetch), workers)
+    foreground.up(foreground.settings_with(allow_fetch), workers, _choice(gpus, cpu, tensorrt), token=not no_token)
 
 
 def worker(
-    workers: Annotated[int | None, typer.Option(min=1, help="Processes. By default, as the machine needs.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help=_COUNT)] = None,
+    gpus: Gpus = None,
+    cpu: Cpu = False,
+    tensorrt: TensorRt = False,
     pool: Annotated[list[str] | None, typer.Option(help="Serve this pool of models. May be repeated.")] = None,
     allow_fetch: AllowFetch = None,
 ) -> None:
     """Add workers to the running stack, or to the deployment that INFERQ_REDIS_URL names."""
     from inferq_ops import foreground
 
-    foreground.work(foreground.settings_with(allow_fetch).located(), workers, pool)
+    foreground.work(foreground.settings_with(allow_fetch), workers, _choice(gpus, cpu, tensorrt), pool)
+
+
+def flower(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5555,
+    writable: Annotated[bool, typer.Option("--writable", help="Let it cancel jobs and restart workers.")] = False,
+) -> None:
+    """Run Flower. Sign in as inferq, with INFERQ_FLOWER_PASSWORD."""
+    import contextlib
+
+    from inferq.home import up_notice
+    from inferq.settings import Settings
+    from inferq_ops import dashboard
+
+    settings = Settings.load()
+    if not settings.redis_url:
+        password = settings.flower_password or (up_notice(settings.home).read() or {}).get("INFERQ_FLOWER_PASSWORD")
+        settings = settings.located().model_copy(update={"flower_password": password})
+    with contextlib.suppress(KeyboardInterrupt):
+        dashboard.serve(settings, host, port, read_only=not writable)
 
 
 def env(as_json: Json = False) -> None:

@@ -58,14 +58,16 @@ def _print(state: dict[str, Any]) -> None:
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show it again every two seconds.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 unless this host has workers, all healthy.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show the queue, the workers and the runs."""
     import asyncio
+    import socket
 
     from inferq_ops.cli import common
 
-    async def call() -> None:
+    async def call() -> dict[str, Any]:
         async with common.connected(workers=False) as q:
             while True:
                 state = await _gather(q.deployment)
@@ -73,7 +75,29 @@ def status(
                     common.out.clear()
                 common.print_json(state) if as_json else _print(state)
                 if not watch:
-                    return
+                    return state
                 await asyncio.sleep(2)
 
-    common.run(call())
+    here = [each for each in common.run(call())["workers"] if each["name"].endswith(f"@{socket.gethostname()}")]
+    raise typer.Exit(check and {each["health"] for each in here} != {"ok"})
+
+
+def doctor(as_json: Json = False) -> None:
+    """Check Redis, S3, this machine and one real job. Exits 1 if a check fails."""
+    from inferq_ops import doctor
+    from inferq_ops.cli import common
+
+    async def call() -> list[doctor.Finding]:
+        findings = []
+        async with common.connected(workers=not common.is_standing(), gpus=False) as q:
+            async for finding in doctor.examine(q):
+                findings.append(finding)
+                if not as_json:
+                    remedy = f"\n{'':31}{finding.remedy}" if finding.remedy else ""
+                    common.out.print(f"{finding.status:7} {finding.check:22} {finding.detail}{remedy}")
+        return findings
+
+    findings = common.run(call())
+    if as_json:
+        common.print_json([vars(finding) for finding in findings])
+    raise typer.Exit(any(finding.status == "failed" for finding in findings))

@@ -40,6 +40,15 @@ def free_port(wanted: int = 0) -> int:
         return int(probe.getsockname()[1])
 
 
+def answers(port: int, path: str) -> bool:
+    """Whether a server on loopback answers 200. Unlike urllib, this heeds no proxy."""
+    connection = http.client.HTTPConnection(LOOPBACK, port, timeout=2)
+    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
+        connection.request("GET", path)
+        return connection.getresponse().status == 200
+    return False
+
+
 class Secrets(Frozen):
     """Made once for a home. The ports are kept too, so that clients carry on when the stack comes back."""
 
@@ -170,8 +179,8 @@ class Services:
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        for name, answers in (("redis", self._redis_answers), ("minio", self._minio_answers)):
-            while not answers():
+        for name, is_ready in (("redis", self._redis_answers), ("minio", self._minio_answers)):
+            while not is_ready():
                 if not self._notice.is_held() or time.monotonic() > deadline:
                     raise InferqError(
                         "unavailable", f"{name} did not start. The logs in {self._home / 'logs'} say why."
@@ -193,11 +202,7 @@ class Services:
         return False
 
     def _minio_answers(self) -> bool:
-        connection = http.client.HTTPConnection(LOOPBACK, self.secrets.s3_port, timeout=2)
-        with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
-            connection.request("GET", "/minio/health/cluster")
-            return connection.getresponse().status == 200
-        return False
+        return answers(self.secrets.s3_port, "/minio/health/cluster")
 
     def leave(self) -> None:
         """If this was the last use, returns once the services have stopped."""

@@ -9,6 +9,7 @@ OPEN = "inferq:open"  # sorted set: queued and running jobs, by time of submit
 ENDED = "inferq:ended:"  # + final state: sorted set of jobs, by the time when their record expires
 NEEDS = "inferq:needs"  # hash: NAME:VERSION -> open jobs that need it
 NEWS = "inferq:news:"  # + the first 8 characters of job ids: channel that names those which ended
+CALLBACKS = "inferq:callbacks"  # hash: open job -> the callback job to queue when it ends
 STAGED = "inferq:staged"  # sorted set: jobs and runs with a staging folder in S3, by when to look at it again
 
 QUEUE = "inferq."  # + pool: list of Celery messages with jobs
@@ -30,4 +31,5 @@ PARTS = "inferq:parts:"  # + attempt: set of parts that are queued or being work
 FINISHED = "inferq:finished:"  # + run id: list of the parts that this attempt finished
 
 CATALOG = "inferq:catalog"  # hash, a cache of S3: NAME or NAME:VERSION -> its spec, ALIAS -> "@" + its target
+UNLOADED = "inferq:unloaded"  # set: the NAME:VERSIONs that a Triton client has unloaded
 CATALOG_LOCK = "inferq:catalog-lock"  # who is changing the models in S3

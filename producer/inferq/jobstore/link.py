@@ -63,8 +63,8 @@ def connect(settings: Settings) -> redis.asyncio.Redis:
         client: redis.asyncio.Redis = redis.asyncio.Redis.from_url(url, max_connections=10_000, **options)
         return client
     nodes = [urlsplit(each) for each in url.split(";")]
-    sentinel = redis.asyncio.Sentinel(  # type: ignore[no-untyped-call]
-        [(node.hostname, node.port or 26379) for node in nodes],
+    sentinel = redis.asyncio.Sentinel(
+        [(node.hostname or "", node.port or 26379) for node in nodes],
         sentinel_kwargs={**options, "socket_timeout": 1, "password": settings.sentinel_password},
         username=unquote(nodes[0].username or "") or None,
         password=unquote(nodes[0].password or "") or None,

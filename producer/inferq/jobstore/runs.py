@@ -112,8 +112,14 @@ class RunStore:
         return int(await self._link.do("SCARD", keys.PARTS + attempt))
 
     async def latest(self, limit: int) -> list[Progress]:
+        return await self._each(await self._link.do("ZREVRANGE", keys.RUNS, 0, limit - 1))
+
+    async def active(self) -> list[Progress]:
+        return await self._each(await self._link.do("ZRANGE", keys.ACTIVE, 0, -1))
+
+    async def _each(self, runs: list[bytes]) -> list[Progress]:
         found = []
-        for run in await self._link.do("ZREVRANGE", keys.RUNS, 0, limit - 1):
+        for run in runs:
             try:
                 found.append(await self.progress(run.decode()))
             except InferqError as error:

@@ -40,6 +40,7 @@ class Draft:
     request: bytes
     source: str | None = None
     digest: str | None = None
+    callback: "Draft | None" = None
 
 
 class Submitter:
@@ -146,5 +147,6 @@ def _message(drafts: list[Draft]) -> dict[str, object]:
             records.tail(each.id, route.kind, route.model, pool=pool, source=each.source, digest=each.digest)
             for each in drafts
         ],
+        "callbacks": {each.id: _message([each.callback]) for each in drafts if each.callback},
         "text": messages.envelope(route.kind, route.model, [draft.request for draft in drafts], jobs=ids),
     }

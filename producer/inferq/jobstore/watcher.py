@@ -104,7 +104,7 @@ class Watcher:
                 self._reread(self._listeners)
             finally:
                 self._pubsub = None
-                await pubsub.aclose()  # type: ignore[no-untyped-call]
+                await pubsub.aclose()
             await asyncio.sleep(0.25)
 
     async def _hear(self, pubsub: PubSub) -> None:

@@ -62,6 +62,15 @@ local function enqueue(push, pool, message)
   ring('shards:' .. pool)
 end
 
+-- Writes the records of a message's jobs, and queues it.
+local function admit(message)
+  for position, id in ipairs(message.ids) do
+    call('SET', RECORD .. id, QUEUED_HEAD .. message.tails[position] .. ',"submitted_at":' .. now_text .. '}')
+  end
+  call('HINCRBY', NEEDS, message.model, #message.ids)
+  enqueue('LPUSH', message.pool, message.text)
+end
+
 -- The one way in which a lease ends: a message with work left goes back to the front of its queue.
 -- `fate` is how its worker was lost ('crash' or 'hang'), or nil. Only what ran alone gets the blame.
 local function release(lease, fate)
@@ -87,6 +96,7 @@ local function close(entries, seconds)
   local closed, news, needs, states = {}, {}, {}, {}
   local expiry = now + seconds
   local staging = call('EXISTS', STAGED) == 1
+  local calling = call('EXISTS', CALLBACKS) == 1
   for index, job in ipairs(entries) do
     local key = RECORD .. job.id
     local record = call('GET', key)
@@ -102,6 +112,12 @@ local function close(entries, seconds)
       states[job.state] = true
       if staging then call('ZADD', STAGED, 'XX', expiry, job.id) end
       if job.request then call('SET', REQUEST .. job.id, job.request, 'EX', seconds) end
+      local callback = calling and call('HGET', CALLBACKS, job.id)
+      if callback then
+        -- It stays out of OPEN: a receiver that is down must not look like a need for more workers.
+        admit(cmsgpack.unpack(callback))
+        call('HDEL', CALLBACKS, job.id)
+      end
       local channel = NEWS .. string.sub(job.id, 1, 8)
       news[channel] = news[channel] or {}
       table.insert(news[channel], job.id)

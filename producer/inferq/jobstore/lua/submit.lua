@@ -12,12 +12,9 @@ for index, message in ipairs(a.messages) do
   elseif message.known and call('HEXISTS', CATALOG, message.model) == 0 then
     answers[index] = 'gone'
   else
-    for position, id in ipairs(message.ids) do
-      call('SET', RECORD .. id, QUEUED_HEAD .. message.tails[position] .. ',"submitted_at":' .. now_text .. '}')
-      call('ZADD', OPEN, now_text, id)
-    end
-    call('HINCRBY', NEEDS, message.model, #message.ids)
-    enqueue('LPUSH', message.pool, message.text)
+    admit(message)
+    for _, id in ipairs(message.ids) do call('ZADD', OPEN, now_text, id) end
+    for id, callback in pairs(message.callbacks) do call('HSET', CALLBACKS, id, cmsgpack.pack(callback)) end
     answers[index] = 'ok'
   end
 end

@@ -1,0 +1,64 @@
+PYTHON ?= python3
+PINS := ops/constraints.txt
+BIN := .venv/bin
+# Workers refuse to ignore a GPU, so a machine with one needs CUDA's libraries.
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q ^GPU && echo ,gpu)
+export ORT_DISABLE_TELEMETRY := 1
+export DO_NOT_TRACK := 1
+
+# $(call environment,FOLDER,ARGUMENTS) makes a virtual environment, with uv if it is there and pip otherwise.
+ifneq ($(shell command -v uv),)
+environment = uv venv --quiet --allow-existing --python '>=3.11' $(1) && uv pip install --quiet --python $(1) $(2)
+else
+environment = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet $(2)
+endif
+
+.PHONY: demo test test-export lint chaos bench pins
+
+.venv/.ready: pyproject.toml $(PINS)
+	@echo "Setting up .venv, once."
+	$(call environment,.venv,-c $(PINS) -e '.[dev$(GPU)]')
+	@touch $@
+
+# Always pip, which heeds a locally configured CPU build of torch.
+.venv-export/.ready: pyproject.toml $(PINS) ops/constraints-export.txt
+	$(PYTHON) -m venv .venv-export
+	.venv-export/bin/python -m pip install --quiet -c $(PINS) -c ops/constraints-export.txt -e '.[export]' \
+		hypothesis pytest pytest-timeout
+	@touch $@
+
+.venv-peers/.ready: ops/bench/peers.txt
+	$(call environment,.venv-peers,-r ops/bench/peers.txt)
+	@touch $@
+
+demo: .venv/.ready
+	@$(BIN)/python ops/demo.py demo
+
+test: .venv/.ready
+	$(BIN)/pytest -m 'not export' $(ARGS)
+
+test-export: .venv-export/.ready
+	.venv-export/bin/pytest -m export tests/models tests/pipelines $(ARGS)
+
+lint: .venv/.ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: .venv/.ready
+	$(BIN)/pytest -s --timeout 3600 tests/faults/test_chaos.py --chaos-jobs 10000 --chaos-kills 24 $(ARGS)
+
+bench: .venv/.ready .venv-peers/.ready
+	@test -n "$(PHOTOS)" || { echo "Name a folder of JPEG photos: make bench PHOTOS=folder"; exit 2; }
+	$(BIN)/python ops/bench/run.py --photos "$(PHOTOS)" --peers .venv-peers/bin/python $(ARGS)
+
+pins:
+	uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra gpu --no-annotate --no-header \
+		--output-file $(PINS) pyproject.toml
+
+# The passwords for docker-compose.yml. An existing file is never replaced.
+.env:
+	@umask 077; for name in REDIS_PASSWORD MINIO_PASSWORD INFERQ_TOKEN INFERQ_FLOWER_PASSWORD; do \
+		echo "$$name=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(20))')"; done > $@
+	@echo "Wrote $@ with new passwords."

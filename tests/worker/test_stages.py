@@ -1,0 +1,147 @@
+"""The worker's building blocks, without Redis."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferq_worker import devices
+from inferq_worker.backlog import Backlog
+from inferq_worker.batcher import Batcher, Shape, Watch
+from inferq_worker.delivery import Item
+from inferq_worker.slots import Slots
+
+
+def item(bulk=False):
+    return Item(SimpleNamespace(bulk=bulk), "id", False)
+
+
+def through_batcher(work, entries, rows=8):
+    """Submits (payload, key, rows, bulk) entries all at once. Answers their outcomes."""
+
+    async def main():
+        batcher = Batcher("model", work, Shape(1, rows, 1e6), Watch())
+        batcher.row_seconds = 1e-6
+        await asyncio.sleep(0.002)
+        futures = [batcher.submit(item(bulk), payload, key, count) for payload, key, count, bulk in entries]
+        try:
+            return await asyncio.gather(*futures, return_exceptions=True)
+        finally:
+            batcher.close()
+
+    return asyncio.run(main())
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 8), st.booleans(), st.booleans()), max_size=40))
+def test_every_item_gets_its_own_answer_from_a_batch_of_its_like(specs):
+    batches = []
+
+    def work(payloads):
+        batches.append([specs[index] for index in payloads])
+        if any(specs[index][3] for index in payloads):
+            raise ValueError("guilty")
+        return [-index for index in payloads]
+
+    outcomes = through_batcher(work, [(index, key, rows, bulk) for index, (key, rows, bulk, _) in enumerate(specs)])
+    for index, (outcome, (*_, guilty)) in enumerate(zip(outcomes, specs, strict=True)):
+        assert isinstance(outcome, ValueError) if guilty else outcome == -index
+    for batch in batches:
+        assert len({(key, bulk) for key, _, bulk, _ in batch}) == 1
+        assert sum(rows for _, rows, _, _ in batch) <= 8
+
+
+def test_jobs_go_ahead_of_bulk_rows():
+    order, busy, go = [], threading.Event(), threading.Event()
+
+    def work(payloads):
+        busy.set()
+        go.wait()
+        order.extend(payloads)
+        return payloads
+
+    async def main():
+        batcher = Batcher("model", work, Shape(1, 1, 1), Watch())
+        futures = [batcher.submit(item(bulk=True), f"row {n}") for n in range(3)]
+        await asyncio.to_thread(busy.wait)
+        futures.append(batcher.submit(item(), "job"))
+        go.set()
+        await asyncio.gather(*futures)
+        batcher.close()
+
+    asyncio.run(main())
+    assert order == ["row 0", "job", "row 1", "row 2"]
+
+
+def test_batches_stay_smaller_after_one_ran_out_of_memory():
+    sizes = []
+
+    def work(payloads):
+        sizes.append(len(payloads))
+        if len(payloads) > 4:
+            raise MemoryError
+        return payloads
+
+    assert through_batcher(work, [(n, None, 1, False) for n in range(200)], rows=16) == list(range(200))
+    assert 0 < sum(size > 4 for size in sizes) <= 5
+
+
+@given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), max_size=30))
+def test_slots_keep_their_limit_and_lose_none_to_cancelled_waiters(holders):
+    async def main():
+        slots, inside = Slots(lambda: 4), []
+
+        async def hold(weight):
+            await slots.acquire(weight)
+            inside.append(weight)
+            try:
+                assert sum(inside) <= 4 or len(inside) == 1
+                await asyncio.sleep(0)
+            finally:
+                inside.remove(weight)
+                slots.release(weight)
+
+        tasks = [asyncio.create_task(hold(weight)) for weight, _ in holders]
+        for task, (_, cancelled) in zip(tasks, holders, strict=True):
+            await asyncio.sleep(0)
+            if cancelled:
+                task.cancel()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        assert not any(isinstance(outcome, Exception) for outcome in outcomes)
+        return slots.used
+
+    assert asyncio.run(main()) == 0
+
+
+def test_a_worker_holds_less_of_a_slow_model_and_is_woken_when_it_has_room():
+    woken = []
+    backlog = Backlog(2, lambda: woken.append(True))
+    backlog.costs.update(quick=0.001, slow=5)
+    backlog.activate("quick", False, 100)
+    assert backlog.room().jobs
+    backlog.activate("slow", False, 1)
+    assert not backlog.room().jobs
+    backlog.activate("quick", False, -1)
+    assert not woken
+    backlog.activate("slow", False, -1)
+    assert woken == [True]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "100000 100000"}, 1),
+        ("0::/pod/box", {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "50000 100000"}, 1),
+        ("3:cpu,cpuacct:/docker/x", {"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        ("0::/", {}, 16),
+    ],
+)
+def test_the_containers_cpu_limit_counts(tmp_path, monkeypatch, membership, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert devices.usable_cores(tmp_path, tmp_path / "cgroup") == cores
