@@ -141,10 +141,10 @@ class Downloader:
         if status not in (200, 203):
             hint = " Does it need a login, or has its signature expired?" if status in (401, 403) else ""
             message = f"{name} answered {status} {printable(response.reason or '', 60)}".rstrip() + f".{hint}"
-            if status < 500 and status not in (408, 425, 429):
+            if not may_pass(status):
                 raise InferqError("fetch_failed", message)
             fault = Passing("fetch_failed", message)
-            fault.wait, fault.throttled = _retry_after(response.headers.get("Retry-After", "")), status == 429
+            fault.wait, fault.throttled = retry_after(response.headers.get("Retry-After", "")), status == 429
             raise fault
         if (response.content_length or 0) > limit:
             raise too_large(name, limit)
@@ -183,7 +183,11 @@ def explain(error: Exception, url: URL, name: str) -> InferqError:
     return InferqError("bad_input", f"{name} is not a valid URL.")
 
 
-def _retry_after(header: str) -> float | None:
+def may_pass(status: int) -> bool:
+    return status >= 500 or status in (408, 425, 429)
+
+
+def retry_after(header: str) -> float | None:
     try:
         return (
             float(int(header))

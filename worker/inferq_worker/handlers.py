@@ -10,9 +10,9 @@ from typing import Any
 from inferq import messages, records
 from inferq.errors import InferqError
 from inferq.jobstore.leases import Ending
-from inferq.messages import EmbedRequest, InferRequest, ShardRequest, UploadRequest
+from inferq.messages import CallbackRequest, EmbedRequest, InferRequest, ShardRequest, UploadRequest
 from inferq.text import printable
-from inferq_worker import embed, infer, isolation
+from inferq_worker import callbacks, embed, infer, isolation
 from inferq_worker.context import Context
 from inferq_worker.delivery import Abandoned, Delivery, Item, Taken
 from inferq_worker.events import Events
@@ -59,6 +59,8 @@ class Handlers:
             await self.end(item, error)
             return 1
         await self.end(item, result)
+        if item.delivery.kind == "callback":  # Only one that failed is worth a record.
+            await self._context.jobs.forget(item.id)
         return 0
 
     async def _work(self, item: Item) -> Mapping[str, Any]:
@@ -69,6 +71,8 @@ class Handlers:
                 return await embed.run(context, item, request)
             if isinstance(request, InferRequest):
                 return await infer.run(context, item, request)
+            if isinstance(request, CallbackRequest):
+                return await callbacks.run(context, item, request)
             assert isinstance(request, UploadRequest)
             return await context.publisher.run(item, request)
         except (InferqError, Abandoned):
