@@ -1,0 +1,73 @@
+"""The HTTP application: its routes, its description, and what stands in front of them."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from inferq.errors import InferqError
+from inferq_gateway import access, bodies, wire
+from inferq_gateway.kserve import codec, http
+from inferq_gateway.kserve.protocol import Protocol
+from inferq_gateway.routes import embeddings, health, jobs, models, predict, runs, submit
+from inferq_gateway.web import error_reply
+
+_ABOUT = (
+    "A durable queue in front of ONNX Runtime. Submit a job, get its id at once, and fetch the result when it suits."
+)
+_ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error, with its cause and its remedy."}}
+
+
+def make_app(kserve: Protocol, token: str | None) -> ASGIApp:
+    api = FastAPIOffline(
+        title="inferq",
+        summary=_ABOUT,
+        version=version("inferq"),
+        redoc_url=None,
+        static_url=access.ASSETS,
+        redirect_slashes=False,
+        responses=_ERRORS,
+        # The page would otherwise send its address to swagger.io's validator.
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    api.state.service, api.state.kserve = kserve.service, kserve
+    # predict comes before models, whose upload route would take NAME:predict for a name.
+    for part in (submit, jobs, embeddings, runs, predict, models, http, health):
+        api.include_router(part.router)
+    for kind in (InferqError, RequestValidationError, HTTPException, ClientDisconnect):
+        api.add_exception_handler(kind, _answer_error)
+    if token:
+        _describe_token(api)
+    origins = kserve.service.settings.cors_origins
+    app = access.Guard(http.InferShortcut(api, kserve), token, origins)
+    if not origins:
+        return app
+    exposed = ["Location", "Retry-After", "Content-Disposition", codec.HEADER_LENGTH]
+    return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        reply = error_reply(path, wire.bad(f"{error.detail}. The routes are described at /docs."), error.status_code)
+        reply.headers.update(error.headers or {})
+        return reply
+    if isinstance(error, RequestValidationError):
+        error = bodies.invalid(error.errors()[0])
+    return error_reply(path, error if isinstance(error, InferqError) else wire.bad("The body was cut short."))
+
+
+def _describe_token(api: FastAPI) -> None:
+    """Gives the pages their Authorize button. The guard, not FastAPI, checks the token."""
+    schema = api.openapi()
+    schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    schema["security"] = [{"token": []}]
+    for path in access.OPEN_PATHS & schema["paths"].keys():
+        schema["paths"][path]["get"]["security"] = []

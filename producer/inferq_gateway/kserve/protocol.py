@@ -1,0 +1,214 @@
+"""What the protocol's calls mean in inferq. Answers are dicts that serve as JSON and as protobuf fields alike."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version as package_version
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from inferq.errors import InferqError
+from inferq.jobstore import keys
+from inferq.jobstore.leases import ModelCounts
+from inferq.specs import ModelSpec, TensorSpec, split_ref
+from inferq.storage.layout import CONFIG
+from inferq.tensors import Array, Tensors, datatype_of
+from inferq_gateway import wire
+from inferq_gateway.service import Inferred, Service
+
+NO_SHARED_MEMORY = (
+    "inferq does not support shared memory: a queue lies between the caller and the model, "
+    "which may be on another machine. Send the tensors in the request."
+)
+NO_SETTINGS = "inferq has no trace or log settings that change while it runs. Its figures are at /metrics."
+_EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "model_repository", "statistics")
+_PLATFORMS = {"onnx": "onnxruntime_onnx"}
+_STAGES = {"compute_input": "decode", "compute_infer": "model", "compute_output": "store"}
+
+
+class Wanted(NamedTuple):
+    """A requested output. With `classes`, it is answered as that many of its highest values."""
+
+    name: str
+    classes: int = 0
+    binary: bool = True
+
+
+@dataclass(frozen=True)
+class Call:
+    """An infer request. With no `outputs` it gets them all, as bytes if `binary`."""
+
+    id: str
+    inputs: Tensors
+    outputs: tuple[Wanted, ...]
+    binary: bool = True
+
+
+def reference(name: str, version: str | None) -> str:
+    ref = f"{name}:{version}" if version else name
+    split_ref(ref)
+    return ref
+
+
+def check_parameters(parameters: Collection[str]) -> None:
+    """Refuses those whose neglect would give a wrong answer. Others, such as `priority`, are hints."""
+    if "shared_memory_region" in parameters:
+        raise wire.bad(NO_SHARED_MEMORY)
+    if "sequence_id" in parameters:
+        raise wire.bad("inferq does not support sequences: its models keep no state between requests.")
+
+
+def wanted(name: str, classes: object, binary: bool) -> Wanted:
+    if type(classes) is not int or classes < 0:
+        raise wire.bad(f"The classification of output {wire.shown(name)} is a count; given: {wire.shown(classes)}.")
+    return Wanted(name, classes, binary)
+
+
+def server_metadata() -> dict[str, Any]:
+    return {"name": "inferq", "version": package_version("inferq"), "extensions": _EXTENSIONS}
+
+
+class Protocol:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self._deployment = service.deployment
+        self._catalog = service.deployment.catalog
+        self._texts: dict[str, str] = {}
+
+    async def infer(self, ref: str, call: Call) -> Inferred:
+        inferred = await self.service.infer(ref, call.inputs, [each.name for each in call.outputs])
+        for name, count in {each.name: each.classes for each in call.outputs if each.classes}.items():
+            spec, scores = await self._catalog.resolve(inferred.ref), inferred.outputs[name]
+            file = next(each.labels for each in spec.outputs if each.name == name)
+            labels = (await self._text(spec, file)).split("\n") if file else []
+            inferred.outputs[name] = await wire.sized(scores.nbytes, _classes, scores, count, labels, spec.max_batch)
+        return inferred
+
+    async def _text(self, spec: ModelSpec, name: str) -> str:
+        """One of a version's small files, which never change."""
+        uri = self._deployment.layout.model(spec.ref) + name
+        if uri not in self._texts:
+            if (data := await self._deployment.storage.get(uri)) is None:
+                raise InferqError("unknown_model", f"{spec.ref} has just been removed.")
+            self._texts[uri] = data.decode(errors="replace")
+        return self._texts[uri]
+
+    async def is_ready(self) -> bool:
+        return all((await self.service.readiness()).values())
+
+    async def is_model_ready(self, name: str, version: str | None) -> bool:
+        try:
+            spec = await self._catalog.find(reference(name, version))
+        except InferqError as error:
+            if error.code != "unknown_model":
+                raise
+            return False
+        return spec is not None and not (await self._obstacles([spec]))[0]
+
+    async def _obstacles(self, specs: list[ModelSpec]) -> list[str]:
+        """For each version, why it is not ready, or nothing."""
+        unloaded = await self._deployment.link.do("SMEMBERS", keys.UNLOADED)
+        pools = {pool for each in await self._deployment.leases.workers() if each.health == "ok" for pool in each.pools}
+
+        def obstacle(spec: ModelSpec) -> str:
+            if spec.ref.encode() in unloaded:
+                return "unloaded"
+            return "" if (pool := self._deployment.pool_for(spec)) in pools else f"no worker serves the pool {pool}"
+
+        return list(map(obstacle, specs))
+
+    async def _versions(self, ref: str) -> list[str]:
+        """Every NAME:VERSION that `ref` covers: all of a name's, and otherwise one."""
+        spec = await self._catalog.resolve(ref)
+        return (await self._catalog.entry(ref)).refs if ref == spec.name else [spec.ref]
+
+    async def metadata(self, ref: str) -> dict[str, Any]:
+        spec = await self._catalog.resolve(ref)
+        return {
+            "name": ref.partition(":")[0],
+            "versions": [each.partition(":")[2] for each in await self._versions(ref)],
+            "platform": _PLATFORMS.get(spec.platform, spec.platform),
+            "inputs": list(map(_tensor_metadata, spec.inputs)),
+            "outputs": list(map(_tensor_metadata, spec.outputs)),
+        }
+
+    async def config(self, ref: str) -> Any:
+        text = await self._text(await self._catalog.resolve(ref), CONFIG)
+        return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+    async def index(self, only_ready: bool) -> list[dict[str, str]]:
+        specs = await self.service.q.models.list()
+        return [
+            {"name": spec.name, "version": str(spec.version), "state": "UNAVAILABLE" if reason else "READY"}
+            | ({"reason": reason} if reason else {})
+            for spec, reason in zip(specs, await self._obstacles(specs), strict=True)
+            if not (only_ready and reason)
+        ]
+
+    async def load(self, name: str, parameters: Collection[str]) -> None:
+        if any(each == "config" or each.startswith("file:") for each in parameters):
+            raise wire.bad("A version's config and files never change. Upload them as a new version instead.")
+        await self._deployment.link.do("SREM", keys.UNLOADED, *await self._versions(name))
+
+    async def unload(self, name: str) -> None:
+        """Workers load and evict models as jobs need them, so this changes only what readiness reports."""
+        await self._deployment.link.do("SADD", keys.UNLOADED, *await self._versions(name))
+
+    async def statistics(self, ref: str | None) -> dict[str, Any]:
+        refs = await self._versions(ref) if ref else [spec.ref for spec in await self.service.q.models.list()]
+        counts: Mapping[str, list[ModelCounts]] = defaultdict(list)
+        for worker in await self._deployment.leases.workers():
+            for model, each in worker.counts.items():
+                counts[model].append(each)
+        return {"model_stats": [_statistics(each, counts[each]) for each in refs]}
+
+
+def _tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "datatype": spec.datatype, "shape": [-1] if spec.shape is None else spec.shape}
+
+
+def _statistics(ref: str, counts: list[ModelCounts]) -> dict[str, Any]:
+    outcomes: Counter[str] = sum((Counter(each.outcomes) for each in counts), Counter())
+    batches: Counter[int] = sum((Counter(each.batch_sizes) for each in counts), Counter())
+    succeeded = outcomes["succeeded"]
+
+    def duration(*stages: str) -> dict[str, int]:
+        seconds = sum(each.stage_seconds.get(stage, 0) for each in counts for stage in stages)
+        return {"count": succeeded, "ns": round(seconds * 1e9)}
+
+    name, _, version = ref.partition(":")
+    return {
+        "name": name,
+        "version": version,
+        "inference_count": succeeded,
+        "execution_count": batches.total(),
+        "inference_stats": {
+            "success": duration(*_STAGES.values()),
+            "fail": {"count": outcomes.total() - succeeded, "ns": 0},
+            **{field: duration(stage) for field, stage in _STAGES.items()},
+        },
+        "batch_stats": [
+            {"batch_size": size, "compute_infer": {"count": count, "ns": 0}} for size, count in sorted(batches.items())
+        ],
+    }
+
+
+def _classes(scores: Array, count: int, labels: list[str], batched: int) -> Array:
+    """`SCORE:INDEX[:LABEL]` for the highest values of each row of a batch, or of the whole tensor."""
+    if scores.dtype.kind not in "iuf":
+        raise wire.bad(f"Classification ranks numbers, but the output is {datatype_of(scores)}.")
+    lead = scores.shape[:1] if batched else ()
+    rows = scores.reshape(math.prod(lead), math.prod(scores.shape[len(lead) :]))
+    is_float = rows.dtype.kind == "f"
+    order = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[:, : min(count, rows.shape[1])]
+
+    def line(score: float, index: int) -> str:
+        label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+        return f"{score:{'f' if is_float else 'd'}}:{index}{label}"
+
+    lines = [line(row[index], index) for row, best in zip(rows, order, strict=True) for index in best]
+    return np.array(lines, object).reshape(*lead, order.shape[1])

@@ -1,0 +1,1 @@
+"""The HTTP routes, but for those of the Open Inference Protocol."""

@@ -1,0 +1,44 @@
+"""Replies that hold arrays: NumPy's files, or JSON."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Depends, Query
+from starlette.requests import Request
+from starlette.responses import Response
+
+from inferq import tensors
+from inferq.tensors import Array, Tensors
+from inferq_gateway import bodies, wire
+from inferq_gateway.kserve import codec
+
+RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {bodies.BINARY: {"schema": bodies.FILE}}}}
+
+
+async def _wants_json(
+    request: Request,
+    format: Annotated[Literal["npy", "npz", "json"] | None, Query(description="By default, as `Accept` says.")] = None,
+) -> bool:
+    return format == "json" if format else request.headers.get("accept", "").startswith(bodies.JSON)
+
+
+WantsJson = Annotated[bool, Depends(_wants_json)]
+
+
+def _as_json(value: Array | Tensors) -> bytes:
+    def entry(name: str, array: Array) -> dict[str, Any]:
+        return codec.describe(name, array) | {"data": wire.to_values(array)}
+
+    if isinstance(value, dict):
+        return wire.dumps({"outputs": [entry(name, array) for name, array in value.items()]})
+    return wire.dumps(entry("embedding", value))
+
+
+async def reply(value: Array | Tensors, as_json: bool) -> Response:
+    """One array is an .npy, and several by name are an .npz."""
+    several = isinstance(value, dict)
+    size = wire.weight(value) if isinstance(value, dict) else value.nbytes
+    if as_json:
+        return Response(await wire.sized(size, _as_json, value), media_type=bodies.JSON)
+    data = await wire.sized(size, tensors.to_npz if several else tensors.to_npy, value)
+    name = "outputs.npz" if several else "embedding.npy"
+    return Response(data, 200, {"Content-Disposition": f'attachment; filename="{name}"'}, bodies.BINARY)

@@ -1,0 +1,98 @@
+"""The `:predict` protocol of ONNX Runtime Server."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter
+from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper
+from starlette.requests import Request
+from starlette.responses import Response
+
+from inferq.tensors import DTYPES, Array, Tensors, datatype_of
+from inferq_gateway import bodies, wire
+from inferq_gateway.kserve.http import Version, per_model
+from inferq_gateway.kserve.protocol import reference
+from inferq_gateway.web import Served, WhileConnected
+
+router = APIRouter(prefix="/v1", tags=["ONNX Runtime Server"])
+
+_PROTOBUF = "application/x-protobuf"
+_BINARY_TYPES = (_PROTOBUF, "application/vnd.google.protobuf", bodies.BINARY)
+_NUMBERS = {name: helper.np_dtype_to_tensor_dtype(dtype) for name, dtype in DTYPES.items()}
+_DATATYPES: dict[int, str] = {number: name for name, number in _NUMBERS.items()}
+
+
+@functools.cache
+def message_types() -> tuple[Any, Any]:
+    """PredictRequest and PredictResponse, in a pool of their own."""
+    field, onnx_file = descriptor_pb2.FieldDescriptorProto, TensorProto.DESCRIPTOR.file
+    file = descriptor_pb2.FileDescriptorProto(
+        name="predict.proto", package="onnxruntime.server", syntax="proto3", dependency=[onnx_file.name]
+    )
+    for name, tensors, number in (("PredictRequest", "inputs", 2), ("PredictResponse", "outputs", 1)):
+        message = file.message_type.add(name=name)
+        entry = message.nested_type.add(name=f"{tensors.title()}Entry", options={"map_entry": True})
+        entry.field.add(name="key", number=1, type=field.TYPE_STRING)
+        entry.field.add(name="value", number=2, type_name=".onnx.TensorProto")
+        message.field.add(name=tensors, number=number, label=field.LABEL_REPEATED, type_name=entry.name)
+    file.message_type[0].field.add(name="output_filter", number=3, label=field.LABEL_REPEATED, type=field.TYPE_STRING)
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(onnx_file.serialized_pb)
+    types = pool.AddSerializedFile(file.SerializeToString()).message_types_by_name
+    request, response = (message_factory.GetMessageClass(types[each.name]) for each in file.message_type)
+    return request, response
+
+
+def _decode(body: bytes, is_json: bool) -> tuple[Tensors, list[str]]:
+    request = message_types()[0]()
+    try:
+        json_format.Parse(body, request, ignore_unknown_fields=True) if is_json else request.ParseFromString(body)
+    except (DecodeError, json_format.ParseError, ValueError) as error:
+        raise wire.bad(f"The body is not a PredictRequest: {wire.shown(str(error))}.") from None
+    return {name: _array(name, tensor) for name, tensor in request.inputs.items()}, list(request.output_filter)
+
+
+def _array(name: str, tensor: Any) -> Array:
+    """onnx's own `to_array` is not used, since it would follow `external_data` to this machine's files."""
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raise wire.bad(f"Input {wire.shown(name)} refers to external data. Send its values in the request.")
+    if (datatype := _DATATYPES.get(tensor.data_type)) is None:
+        raise wire.bad(f"Input {wire.shown(name)} has the data_type {tensor.data_type}, which inferq does not take.")
+    shape = list(tensor.dims)
+    if datatype != "BYTES" and (raw := tensor.raw_data):
+        return wire.from_bytes(name, datatype, shape, raw)
+    values = list(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+    # Both of these travel in int32_data, FP16 as its bits.
+    if datatype == "FP16":
+        return wire.from_values(name, "UINT16", shape, values).view(np.float16)
+    return wire.from_values(name, datatype, shape, list(map(bool, values)) if datatype == "BOOL" else values)
+
+
+def _encode(outputs: Tensors, as_json: bool) -> bytes:
+    response = message_types()[1]()
+    for name, array in outputs.items():
+        tensor = response.outputs[name]
+        tensor.data_type = _NUMBERS[datatype_of(array)]
+        tensor.dims.extend(array.shape)
+        if array.dtype == object:
+            tensor.string_data.extend(wire.strings(array))
+        else:
+            tensor.raw_data = array.tobytes()
+    return wire.dumps(json_format.MessageToDict(response)) if as_json else bytes(response.SerializeToString())
+
+
+@per_model(router.post, ":predict", **bodies.described({_PROTOBUF: bodies.FILE, bodies.JSON: {"type": "object"}}))
+async def predict(service: Served, request: Request, name: str, version: Version) -> Response:
+    """Takes a PredictRequest and waits for its PredictResponse, which is binary unless `Accept` asks for JSON."""
+    given, accept = bodies.media_type(request), request.headers.get("accept", "")
+    if given not in (*_BINARY_TYPES, bodies.JSON):
+        raise wire.bad(f"The Content-Type must be one of {', '.join(_BINARY_TYPES)} and {bodies.JSON}.")
+    body = await bodies.read(request, service.settings.max_request_bytes)
+    inputs, wanted = await wire.sized(len(body), _decode, body, given == bodies.JSON)
+    with WhileConnected(request.receive):
+        outputs = (await service.infer(reference(name, version), inputs, wanted)).outputs
+    answer = next((each for each in (*_BINARY_TYPES, bodies.JSON) if each in accept), bodies.BINARY)
+    return Response(await wire.sized(wire.weight(outputs), _encode, outputs, answer == bodies.JSON), media_type=answer)

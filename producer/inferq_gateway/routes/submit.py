@@ -1,0 +1,165 @@
+"""Submitting jobs."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query
+from pydantic import BaseModel, Field, TypeAdapter
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+from starlette.responses import Response
+
+from inferq import callbacks, drafting, tensors
+from inferq.jobstore.submitter import Draft
+from inferq.messages import EmbedRequest
+from inferq.records import Record, State
+from inferq_gateway import bodies, wire
+from inferq_gateway.bodies import Body
+from inferq_gateway.kserve import codec
+from inferq_gateway.kserve.http import TENSOR
+from inferq_gateway.service import Service
+from inferq_gateway.web import Served, accepted
+
+router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
+
+_MOST_JOBS = 10_000
+_MULTIPART = "multipart/form-data"
+_FORM_BYTES = 64 * 1024
+
+IdempotencyKey = Annotated[
+    str | None, Header(min_length=1, description="A repeat of the request under this key answers with the same job.")
+]
+
+
+class Accepted(BaseModel):
+    id: str
+    state: State
+
+
+class EmbedOptions(BaseModel):
+    model: str | None = Field(None, description="NAME, NAME:VERSION or an alias. By default, dinov2-small.")
+    key: str | None = Field(None, description="Also stores the embedding under this key.")
+    output: str | None = Field(None, description="The output to read, for a model that has several.")
+    reuse: bool = Field(True, description="Whether an earlier embedding of the same bytes will do.")
+    callback_url: str | None = Field(None, description="Gets a POST when the job ends.")
+
+
+class EmbedUrl(Body, EmbedOptions):
+    model_config = {"json_schema_extra": {"examples": [{"url": "https://example.org/cat.jpg"}]}}
+
+    url: str
+
+
+class Infer(Body):
+    model: str = Field(min_length=1)
+    inputs: Any
+    outputs: list[str] = []
+    top_k: int = Field(0, ge=0)
+    callback_url: str | None = None
+
+
+_EMBED_URLS = TypeAdapter[list[EmbedUrl]](Annotated[list[EmbedUrl], Field(max_length=_MOST_JOBS)])
+_ONE, _FORM, _INFER = (each.model_json_schema() for each in (EmbedUrl, EmbedOptions, Infer))
+_FORM["properties"]["file"] = bodies.FILE
+_INFER["properties"]["inputs"] = {
+    "description": "Nested lists by input name, or tensors as in the Open Inference Protocol.",
+    "anyOf": [{"type": "object"}, {"type": "array", "items": TENSOR}],
+}
+_EMBED = {
+    bodies.JSON: {"anyOf": [_ONE, {"type": "array", "items": _ONE, "maxItems": _MOST_JOBS}]},
+    _MULTIPART: _FORM,
+    bodies.BINARY: bodies.FILE,
+}
+
+
+@router.post(
+    "/embed", status_code=202, response_model=Accepted | list[Accepted], openapi_extra=bodies.described(_EMBED)
+)
+async def embed(
+    service: Served,
+    request: Request,
+    options: Annotated[EmbedOptions, Query()],
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """Queues a URL, a list of them, or an uploaded image. The query gives the options that the body does not."""
+    kind, limit = bodies.media_type(request), service.settings.max_image_bytes
+    images: list[tuple[str | bytes, EmbedOptions]]
+    several = False
+    if kind == _MULTIPART:
+        images = [await _read_form(request, limit)]
+    elif kind == bodies.BINARY or kind.startswith("image/"):
+        images = [(await bodies.read(request, limit), options)]
+    else:
+        fields = await bodies.read_json(request)
+        several = isinstance(fields, list)
+        images = [(each.url, each) for each in bodies.checked(_EMBED_URLS, fields if several else [fields])]
+
+    drafts: list[Draft] = []
+    for index, (image, own) in enumerate(images):
+        key = f"{idempotency_key}\n{index}" if several and idempotency_key else idempotency_key
+        drafts += await _drafts(service, image, options.model_copy(update=own.model_dump(exclude_unset=True)), key)
+    if idempotency_key:
+        # Nothing is withdrawn after a failure: the jobs may be an earlier request's, and a repeat completes the list.
+        await service.deployment.submitter.submit(drafts)
+    else:
+        await drafting.submit(service.deployment, _one_chunk(drafts))
+    return await _accepted(service, [draft.id for draft in drafts], bool(idempotency_key), several)
+
+
+async def _drafts(service: Service, image: str | bytes, options: EmbedOptions, key: str | None) -> list[Draft]:
+    drafting.check_image(image)
+    template = EmbedRequest(reuse=options.reuse, output=options.output)
+    chunks = drafting.embed_drafts(service.deployment, [image], [options.key], options.model, template, key)
+    chunks = callbacks.attached(service.deployment, chunks, options.callback_url)
+    return [draft async for chunk in chunks for draft in chunk]
+
+
+async def _one_chunk(drafts: list[Draft]) -> AsyncIterator[list[Draft]]:
+    yield drafts
+
+
+async def _read_form(request: Request, limit: int) -> tuple[bytes, EmbedOptions]:
+    parser = MultiPartParser(request.headers, bodies.chunks(request, limit + _FORM_BYTES), max_files=1, max_fields=16)
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise wire.bad(f"The body is not a form with one image: {wire.shown(str(error))}.") from None
+    try:
+        file = next((each for each in form.values() if isinstance(each, UploadFile)), None)
+        if file is None:
+            raise wire.bad("The form has no file. With curl, send it as -F file=@cat.jpg.")
+        fields = {name: value for name, value in form.items() if isinstance(value, str) and value}
+        return await file.read(), bodies.checked(EmbedOptions, fields)
+    finally:
+        await form.close()
+
+
+@router.post("/infer", status_code=202, response_model=Accepted, openapi_extra=bodies.described({bodies.JSON: _INFER}))
+async def infer(service: Served, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
+    """Queues tensors for a model."""
+    body = await bodies.read(request, service.settings.max_request_bytes)
+    fields, data = await wire.sized(len(body), codec.split, body, request.headers.get(codec.HEADER_LENGTH))
+    call = bodies.checked(Infer, fields)
+    if isinstance(call.inputs, dict):
+        spec = await service.deployment.model(call.model)
+        inputs = await wire.sized(len(body), tensors.check_inputs, spec, call.inputs)
+    else:
+        inputs = await wire.sized(len(body), codec.decode_inputs, call.inputs, data)
+    job = await service.q.infer(
+        call.model,
+        inputs,
+        outputs=call.outputs,
+        top_k=call.top_k,
+        idempotency_key=idempotency_key,
+        callback_url=call.callback_url,
+    )
+    return await _accepted(service, [job.id], bool(idempotency_key), several=False)
+
+
+async def _accepted(service: Service, ids: list[str], may_be_old: bool, several: bool) -> Response:
+    records = await service.deployment.jobs.read_many(ids) if may_be_old else [None] * len(ids)
+    jobs = [
+        {"id": each, "state": Record(raw).state if raw else "queued"} for each, raw in zip(ids, records, strict=True)
+    ]
+    return accepted(jobs, None) if several else accepted(jobs[0], f"/v1/jobs/{ids[0]}")

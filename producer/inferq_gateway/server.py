@@ -1,0 +1,91 @@
+"""Serves HTTP and gRPC on one event loop, until a signal says to stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from inferq.aio import AsyncClient
+from inferq.errors import InferqError
+from inferq.settings import Settings
+from inferq_gateway import access
+from inferq_gateway.app import make_app
+from inferq_gateway.kserve import rpc
+from inferq_gateway.kserve.protocol import Protocol
+from inferq_gateway.service import Service
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 2
+_IDLE_SECONDS = 650  # longer than load balancers keep a connection, so that they never reuse a closed one
+_BACKLOG = 4096
+
+
+def serve(settings: Settings, host: str, port: int, grpc_port: int, *, no_token: bool = False) -> None:
+    if no_token and not access.is_loopback(host):
+        raise InferqError("forbidden", f"With --no-token the gateway serves loopback only, not {host}.")
+    if not no_token and not settings.token:
+        raise InferqError(
+            "forbidden", "The gateway has no token. Set INFERQ_TOKEN, or pass --no-token to serve loopback without one."
+        )
+    with contextlib.suppress(ValueError, OSError):  # Each waiting caller holds a socket.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65_536 if most < 0 else min(most, 65_536), most))
+    uvloop.run(_serve(settings, host, port, grpc_port, None if no_token else settings.token))
+
+
+class _Http(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        """uvicorn would raise the signal again at its end, before the jobs of waiting callers are cancelled."""
+        return contextlib.nullcontext()
+
+
+async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token: str | None) -> None:
+    async with AsyncClient(settings) as q:
+        service = Service(q)
+        kserve = Protocol(service)
+        config = uvicorn.Config(
+            make_app(kserve, token),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        http, grpc = _Http(config), rpc.make_server(kserve, token)
+        family, address = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+        try:
+            listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            raise InferqError("unavailable", f"Cannot listen on {address}:{port}: {error.strerror}.") from None
+        try:
+            grpc_port = grpc.add_insecure_port(f"{address}:{grpc_port}")
+        except RuntimeError:
+            raise InferqError("unavailable", f"Cannot listen on {address}:{grpc_port}. Is the port taken?") from None
+
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        gc.freeze()  # Collections then pass over all that the imports made.
+        await grpc.start()
+        serving = asyncio.create_task(http.serve([listener]))
+        serving.add_done_callback(lambda _: stop.set())
+        log.info("Serving http://%s:%d, and gRPC on %s:%d.", address, listener.getsockname()[1], address, grpc_port)
+        await stop.wait()
+        http.should_exit = True
+        await asyncio.gather(serving, grpc.stop(_GRACE_SECONDS))
+        await asyncio.gather(*http.server_state.tasks, return_exceptions=True)
+        await service.close()

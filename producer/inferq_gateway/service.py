@@ -1,0 +1,114 @@
+"""What every transport asks of the deployment. Nothing here outlives a request but the connections."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from inferq import drafting
+from inferq.aio import AsyncClient
+from inferq.coalescer import Coalescer
+from inferq.errors import InferqError
+from inferq.jobs import AsyncJob
+from inferq.jobstore.submitter import Draft
+from inferq.messages import EmbedRequest, InferRequest
+from inferq.tensors import Tensors
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 2
+_CLOSE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Inferred:
+    """`ref` is the NAME:VERSION that ran."""
+
+    ref: str
+    outputs: Tensors
+
+
+class Service:
+    """Must be made on the event loop that serves."""
+
+    def __init__(self, q: AsyncClient) -> None:
+        self.q = q
+        self.settings = q.settings
+        self.deployment = q.deployment
+        self._background: set[asyncio.Future[Any]] = set()
+        self._withdrawals = Coalescer(self._withdraw_together)
+
+    async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Inferred:
+        """Runs a job for a caller who waits."""
+        request = InferRequest(outputs=tuple(dict.fromkeys(outputs)))
+        ((draft,),) = [chunk async for chunk in drafting.infer_drafts(self.deployment, model, [inputs], request)]
+        return Inferred(draft.route.model, await self._attend(draft, AsyncJob.result))
+
+    async def embed(self, model: str | None, url: str) -> str:
+        """Runs a job for a caller who waits, and answers a signed link to the embedding."""
+
+        async def link(job: AsyncJob[Any]) -> str:
+            status = await job.wait()
+            if status.error:
+                raise status.error
+            return await self.deployment.storage.link(status.uri or "")
+
+        drafting.check_image(url)
+        chunks = drafting.embed_drafts(self.deployment, [url], None, model, EmbedRequest())
+        ((draft,),) = [chunk async for chunk in chunks]
+        return await self._attend(draft, link)
+
+    async def _attend(self, draft: Draft, read: Callable[[AsyncJob[Any]], Awaitable[T]]) -> T:
+        """The job lasts only as long as its caller: it is forgotten once read, and cancelled if they leave."""
+        # A submit that is under way cannot be recalled, so it is seen to its end before the job is withdrawn.
+        submitted = asyncio.create_task(self.deployment.submitter.submit([draft]))
+        try:
+            await asyncio.shield(submitted)
+            return await read(AsyncJob(lambda: self.deployment, draft.id))
+        except asyncio.CancelledError:
+            self.spawn(self._withdraw(submitted, draft.id))
+            raise
+        finally:
+            self._track(self.deployment.jobs.forget(draft.id))
+
+    async def _withdraw(self, submitted: asyncio.Task[None], job_id: str) -> None:
+        await asyncio.gather(submitted, return_exceptions=True)
+        await self._withdrawals(job_id)
+
+    async def _withdraw_together(self, ids: list[str]) -> list[None]:
+        await self.deployment.submitter.withdraw(ids)
+        return [None] * len(ids)
+
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+        """Goes on with `work` after the reply."""
+        self._track(asyncio.create_task(work))
+
+    def _track(self, future: asyncio.Future[Any]) -> None:
+        self._background.add(future)
+        future.add_done_callback(self._done)
+
+    def _done(self, future: asyncio.Future[Any]) -> None:
+        self._background.discard(future)
+        if not future.cancelled() and (error := future.exception()):
+            log.warning("%s", error, exc_info=None if isinstance(error, InferqError) else error)
+
+    async def readiness(self) -> dict[str, bool]:
+        """Which of the things that a job needs are there."""
+        workers, bucket = await asyncio.gather(
+            asyncio.wait_for(self.deployment.leases.workers(), _CHECK_SECONDS),
+            asyncio.wait_for(self.deployment.storage.check_bucket(), _CHECK_SECONDS),
+            return_exceptions=True,
+        )
+        return {
+            "redis": isinstance(workers, list),
+            "s3": not isinstance(bucket, BaseException),
+            "workers": isinstance(workers, list) and any(worker.health == "ok" for worker in workers),
+        }
+
+    async def close(self) -> None:
+        if self._background:
+            await asyncio.wait(self._background, timeout=_CLOSE_SECONDS)
+        for future in self._background:
+            future.cancel()

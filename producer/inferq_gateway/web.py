@@ -1,0 +1,100 @@
+"""What the HTTP routes share: the service, the form of errors, and noticing a caller who has left."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import Depends, Query
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive
+
+from inferq.errors import Code, InferqError
+from inferq_gateway import wire
+from inferq_gateway.service import Service
+
+STATUSES: dict[Code, int] = {
+    "bad_input": 400,
+    "bad_image": 400,
+    "bad_model": 400,
+    "fetch_failed": 400,
+    "fetch_denied": 403,
+    "forbidden": 403,
+    "unknown_job": 404,
+    "unknown_model": 404,
+    "unknown_key": 404,
+    "cancelled": 409,
+    "conflict": 409,
+    "too_large": 413,
+    "queue_full": 429,
+    "model_failed": 500,
+    "worker_crashed": 500,
+    "unavailable": 503,
+    "timeout": 504,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
+_UNWATCHED_SECONDS = 0.05
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]
+Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the end before answering.")]
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return wire.dumps(content)
+
+
+def accepted(content: object, location: str | None) -> Response:
+    return Json(content, 202, {"Location": location} if location else None)
+
+
+def error_reply(path: str, error: InferqError, status: int | None = None) -> Response:
+    """The error in the form that the protocol at `path` gives it."""
+    status = status or STATUSES[error.code]
+    message = error.message.encode(errors="backslashreplace").decode()
+    content: dict[str, object]
+    if path == "/v2" or path.startswith("/v2/"):
+        content = {"error": message}
+    elif path.startswith("/v1/models/") and path.endswith(":predict"):
+        content = {"error_code": status, "error_message": message}
+    elif path == "/embedding":
+        content = {"detail": message}
+    else:
+        content = {"error": {"code": error.code, "message": message}}
+    return Json(content, status, _HEADERS.get(status))
+
+
+class WhileConnected:
+    """Cancels the block if the caller disconnects. The body must have been read."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+
+    def __enter__(self) -> None:
+        self._task = asyncio.current_task()
+        # Most waits are over before it is worth a task to watch them.
+        self._watch: asyncio.TimerHandle | asyncio.Task[None]
+        self._watch = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._begin)
+
+    def _begin(self) -> None:
+        self._watch = asyncio.create_task(self._cancel_when_gone())
+
+    async def _cancel_when_gone(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        if self._task:
+            self._task.cancel()
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._watch.cancel()
+        if kind is asyncio.CancelledError and self._task:
+            self._task.uncancel()
+            # A caller who is still there to read this was cancelled by the server's shutdown.
+            raise InferqError("unavailable", "The gateway is stopping. Send the request again.") from None
