@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from inferq.errors import InferqError
 from inferq.specs import EmbeddingSpec, FileSpec, ModelSpec, Shape, check_name
 from inferq.storage.layout import CONFIG, SPEC, TOMBSTONE
-from inferq.tensors import show_shape
+from inferq.tensors import Tensors, show_shape
 from inferq.uploads import PREPROCESS_FILE, UploadOptions
 from inferq_models import config, onnxfile, processor, samples, signature, trial
 from inferq_models.draft import ENTRY, Declared, Draft, Parameters
@@ -42,7 +44,7 @@ def assemble(draft: Draft, folder: Path, samples_folder: Path | None, device: De
     result = trial.run(spec, runner, [given] if given else samples.made_up(spec, trial.ROWS), made_up=not given)
     if spec.max_batch and (mixing := trial.row_mixing(spec, runner, result)):
         if declared.max_batch:
-            raise _not_batchable(spec, mixing)
+            raise not_batchable(spec, mixing)
         spec = spec.but(max_batch=0)
     if spec.max_batch:
         spec = spec.but(
@@ -51,7 +53,7 @@ def assemble(draft: Draft, folder: Path, samples_folder: Path | None, device: De
             queue_delay=declared.queue_delay,
         )
     if spec.image:
-        spec = spec.but(embedding=_embedding(spec, parameters, result))
+        spec = spec.but(embedding=embedding(spec, result.first, parameters))
 
     spec = spec.but(trial_seconds=result.seconds)
     return _write(spec, draft, folder, weights), result
@@ -74,10 +76,6 @@ def _describe(draft: Draft) -> ModelSpec:
     if draft.processor is not None:
         image = signature.image_input(inputs, processor.parse(draft.processor), parameters.image_input)
         inputs = tuple(each for each in inputs if declared.inputs or not each.optional)
-    outputs = tuple(
-        each.but(labels=inside(each.labels or f"labels-{index}.txt", CONFIG) if each.name in declared.labels else None)
-        for index, each in enumerate(outputs)
-    )
     return ModelSpec(
         name=check_name(draft.name),
         version=0,
@@ -85,7 +83,7 @@ def _describe(draft: Draft) -> ModelSpec:
         agreement=parameters.agreement,
         pool=parameters.pool,
         inputs=inputs,
-        outputs=outputs,
+        outputs=with_labels(outputs, declared),
         image=image,
     )
 
@@ -97,17 +95,18 @@ def _batch_size(spec: ModelSpec, declared: Declared) -> int:
         wanted = IMAGE_BATCH if spec.image and all(len(each.shape or ()) > 3 for each in spec.inputs[:1]) else 0
     if wanted and (obstacle := signature.batch_obstacle(spec.inputs, spec.outputs, wanted)):
         if declared.max_batch:
-            raise _not_batchable(spec, obstacle)
+            raise not_batchable(spec, obstacle)
         return 0
     return wanted
 
 
-def _not_batchable(spec: ModelSpec, reason: str) -> InferqError:
+def not_batchable(spec: ModelSpec, reason: str) -> InferqError:
     return refuse(f"{spec.name} is declared to take batches, but {reason}. Set max_batch_size or --max-batch to 0.")
 
 
-def _embedding(spec: ModelSpec, parameters: Parameters, result: trial.Trial) -> EmbeddingSpec:
-    shapes = _output_shapes(spec, result)
+def embedding(spec: ModelSpec, first: Tensors, parameters: Parameters) -> EmbeddingSpec:
+    """`first` has the outputs for one sample."""
+    shapes = _output_shapes(spec, first)
     choices = ", ".join(f"{name} {show_shape(shape)}" for name, shape in shapes.items())
     output = parameters.embedding_output or (next(iter(shapes)) if len(shapes) == 1 else None)
     if not shapes:
@@ -135,7 +134,7 @@ def _embedding(spec: ModelSpec, parameters: Parameters, result: trial.Trial) -> 
     settings = settings.but(shapes={name: None if -1 in shape else shape for name, shape in pooled.items()})
     if output:
         try:
-            extract(spec.but(embedding=settings), output, result.first[output][: 1 if spec.max_batch else None])
+            extract(spec.but(embedding=settings), output, first[output][: 1 if spec.max_batch else None])
         except InferqError:
             raise refuse(
                 f"Output {output} of {spec.name} held NaN or infinity in the trial run. "
@@ -144,12 +143,12 @@ def _embedding(spec: ModelSpec, parameters: Parameters, result: trial.Trial) -> 
     return settings
 
 
-def _output_shapes(spec: ModelSpec, result: trial.Trial) -> dict[str, Shape]:
+def _output_shapes(spec: ModelSpec, first: Tensors) -> dict[str, Shape]:
     """Each numeric output's shape for one image. A free length is taken from the trial if the input's size is fixed."""
     fixed = bool(spec.image and spec.image.preprocess and spec.image.preprocess.fixed_size)
     shapes = {}
     for tensor in spec.outputs:
-        seen = result.first[tensor.name].shape
+        seen = first[tensor.name].shape
         declared = (-1,) * len(seen) if tensor.shape is None else tensor.shape
         # Without a batch axis, a free length may count what the model found in the picture.
         shape = seen if fixed and spec.max_batch else declared
@@ -158,30 +157,55 @@ def _output_shapes(spec: ModelSpec, result: trial.Trial) -> dict[str, Shape]:
     return shapes
 
 
-def _write(spec: ModelSpec, draft: Draft, folder: Path, weights: list[str]) -> ModelSpec:
-    texts = {CONFIG: config.render(spec, draft.declared.parameters)}
-    if draft.processor is not None:
-        texts[PREPROCESS_FILE] = json.dumps(draft.processor, indent=2, sort_keys=True) + "\n"
-    for tensor in spec.outputs:
-        if tensor.labels:
-            if tensor.labels in (*_RESERVED, *weights):
-                raise refuse(f"The labels of {tensor.name} are in {tensor.labels}, a name that is taken. Rename it.")
-            lines = (" ".join(label.splitlines()).strip() for label in draft.declared.labels[tensor.name])
-            texts[tensor.labels] = "".join(f"{line}\n" for line in lines)
-    for name, text in texts.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, "utf-8")
+def with_labels(outputs: signature.Specs, declared: Declared) -> signature.Specs:
+    return tuple(
+        each.but(labels=inside(each.labels or f"labels-{index}.txt", CONFIG) if each.name in declared.labels else None)
+        for index, each in enumerate(outputs)
+    )
 
-    files = {name: _file_spec(folder / name) for name in sorted([*weights, *texts])}
+
+def label_files(spec: ModelSpec, declared: Declared) -> dict[str, str]:
+    return {
+        tensor.labels: "".join(" ".join(label.splitlines()).strip() + "\n" for label in declared.labels[tensor.name])
+        for tensor in spec.outputs
+        if tensor.labels
+    }
+
+
+def processor_text(settings: Mapping[str, Any]) -> str:
+    return json.dumps(settings, indent=2, sort_keys=True) + "\n"
+
+
+def _write(spec: ModelSpec, draft: Draft, folder: Path, weights: list[str]) -> ModelSpec:
+    texts = label_files(spec, draft.declared)
+    for tensor in spec.outputs:
+        if tensor.labels in (*_RESERVED, *weights):
+            raise refuse(f"The labels of {tensor.name} are in {tensor.labels}, a name that is taken. Rename it.")
+    texts[CONFIG] = config.render(spec, draft.declared.parameters)
+    if draft.processor is not None:
+        texts[PREPROCESS_FILE] = processor_text(draft.processor)
+    for name, text in texts.items():
+        write_text(folder / name, text)
+    files = {name: file_spec(folder / name) for name in sorted([*weights, *texts])}
+    return spec.but(files=files, fingerprint=fingerprint(spec, [files[name].sha256 for name in weights]))
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # It may be a link to the source's file.
+    path.write_text(text, "utf-8")
+
+
+def fingerprint(spec: ModelSpec, weights: object) -> str:
     identity = {
-        "weights": [files[name].sha256 for name in weights],
+        "weights": weights,
         "image": spec.image and spec.image.model_dump(),
         "embedding": spec.embedding and spec.embedding.model_dump(exclude={"shapes"}),
         "precision": spec.precision,
     }
-    return spec.but(files=files, fingerprint=hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest())
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
-def _file_spec(path: Path) -> FileSpec:
+def file_spec(path: Path) -> FileSpec:
     with path.open("rb") as file:
         return FileSpec(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=path.stat().st_size)

@@ -17,7 +17,7 @@ from inferq.uploads import ModelConfig, TensorConfig
 from inferq_models.draft import Declared, Parameters
 from inferq_models.files import inside, read_text, refuse
 
-_PREFIX = "inferq."
+PREFIX = "inferq."
 _UNSUPPORTED = ("sequence_batching", "batch_input", "batch_output", "model_operations", "model_repository_agents")
 _UNSUPPORTED_ON_TENSORS = ("is_shape_tensor", "allow_ragged_batch", "is_non_linear_format_io")
 
@@ -49,9 +49,12 @@ def served_versions(message: Any, present: Sequence[int]) -> list[int]:
     return sorted(present) if policy.HasField("all") else sorted(present)[-(policy.latest.num_versions or 1) :]
 
 
-def declare(message: Any, folders: Sequence[Path]) -> Declared:
-    """What the message says, with its label files read from the first of `folders` that has each."""
-    _check_supported(message)
+def declare(message: Any, folders: Sequence[Path], *, ragged: bool = False) -> Declared:
+    """What the message says, with its label files read from the first of `folders` that has each.
+
+    `ragged` allows ragged batches, for models that get their requests one by one.
+    """
+    _check_supported(message, [key for key in _UNSUPPORTED_ON_TENSORS if not ragged or key != "allow_ragged_batch"])
     if message.max_batch_size < 0:
         raise refuse(f"{CONFIG} has a negative max_batch_size. Use 0 for a model that takes no batches.")
     batched = message.max_batch_size > 0
@@ -102,14 +105,14 @@ def render(spec: ModelSpec, parameters: Parameters) -> str:
         message.dynamic_batching.SetInParent()
         message.dynamic_batching.max_queue_delay_microseconds = round(spec.queue_delay * 1e6)
     for key, value in parameters.model_dump(mode="json", exclude_defaults=True).items():
-        message.parameters[_PREFIX + key].string_value = value if isinstance(value, str) else json.dumps(value)
+        message.parameters[PREFIX + key].string_value = value if isinstance(value, str) else json.dumps(value)
     return str(text_format.MessageToString(message, as_utf8=True, use_short_repeated_primitives=True))
 
 
-def _check_supported(message: Any) -> None:
+def _check_supported(message: Any, on_tensors: Sequence[str]) -> None:
     used = [field.name for field, _ in message.ListFields() if field.name in (*_UNSUPPORTED, "cc_model_filenames")]
     for tensor in (*message.input, *message.output):
-        used += [f"{key} on {tensor.name}" for key in _UNSUPPORTED_ON_TENSORS if getattr(tensor, key, False)]
+        used += [f"{key} on {tensor.name}" for key in on_tensors if getattr(tensor, key, False)]
     if message.model_transaction_policy.decoupled:
         used.append("model_transaction_policy.decoupled")
     for accelerator in message.optimization.execution_accelerators.gpu_execution_accelerator:
@@ -151,9 +154,9 @@ def _labels(name: str, folders: Sequence[Path]) -> tuple[str, ...]:
 def _parameters(message: Any) -> Parameters:
     """Parameters without inferq's prefix tune Triton's threads and memory, and do not bear on results."""
     given = {
-        key.removeprefix(_PREFIX): value.string_value
+        key.removeprefix(PREFIX): value.string_value
         for key, value in message.parameters.items()
-        if key.startswith(_PREFIX)
+        if key.startswith(PREFIX)
     }
     if unknown := sorted(given.keys() - Parameters.model_fields.keys()):
         raise _bad_parameter(unknown[0], f"inferq knows {', '.join(Parameters.model_fields)}")
@@ -166,4 +169,4 @@ def _parameters(message: Any) -> Parameters:
 
 
 def _bad_parameter(key: object, reason: str) -> InferqError:
-    return refuse(f"{CONFIG} has a wrong parameter {_PREFIX}{key}: {reason}.")
+    return refuse(f"{CONFIG} has a wrong parameter {PREFIX}{key}: {reason}.")

@@ -49,6 +49,13 @@ def feed(spec: ModelSpec, pixels: Array) -> Tensors:
     return tensors
 
 
+def feed_file(spec: ModelSpec, data: bytes) -> Tensors:
+    """The input of a model that decodes images itself."""
+    (target,) = (each for each in spec.inputs if spec.image and each.name == spec.image.name)
+    array = np.array([data], object) if target.datatype == "BYTES" else np.frombuffer(data, np.uint8)
+    return {target.name: np.array(array, copy=False, ndmin=len(target.shape or ()))}
+
+
 def _planes(pixels: Array, preprocess: Preprocess, rows: int, columns: int) -> Array:
     planes = (np.zeros if preprocess.pad else np.empty)((3, rows, columns), np.float32)
     picture = planes[:, : pixels.shape[0], : pixels.shape[1]]

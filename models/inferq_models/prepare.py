@@ -3,6 +3,7 @@
 It runs in a process of its own, so that a model that crashes ONNX Runtime or fills the memory takes no worker with it.
 """
 
+import os
 import sys
 import tempfile
 from collections import Counter
@@ -18,6 +19,10 @@ from inferq_models import localise, pooling, precision, sources
 from inferq_models.assemble import assemble, with_options
 from inferq_models.draft import Draft
 from inferq_models.files import list_files, place, read_json, refuse, too_large
+from inferq_models.pipelines.assemble import assemble as assemble_pipeline
+from inferq_models.pipelines.drafts import PipelineDraft, in_order
+from inferq_models.pipelines.python import forbidden
+from inferq_models.pipelines.rehearsal import Rehearsal
 from inferq_models.runner import Device
 
 RESULT = "result.json"
@@ -31,6 +36,9 @@ class Job(Frozen):
     options: UploadOptions = UploadOptions()
     max_bytes: int = 32 * 2**30
     threads: int = 1
+    allow_python: bool = False
+    catalog: dict[str, ModelSpec] = {}
+    """The stored versions, under every name, NAME:VERSION and alias, for the steps of ensembles."""
 
 
 class Prepared(Frozen):
@@ -54,14 +62,21 @@ def prepare(job: Job) -> list[Prepared]:
     with tempfile.TemporaryDirectory(dir=job.out) as temporary:
         scratch = Path(temporary)
         drafts = _numbered(_drafts(job, scratch), job.options.version)
-        prepared = []
-        for index, draft in enumerate(drafts):
+        for draft in drafts:
+            if isinstance(draft, PipelineDraft) and draft.platform == "python" and not job.allow_python:
+                raise forbidden(draft.name)
+        rehearsal = Rehearsal(drafts, job.catalog, scratch, Device(threads=job.threads))
+        prepared = {}
+        for index in in_order(drafts):
+            draft, folder = drafts[index], job.out.resolve() / str(index)
             try:
-                prepared.append(_prepare_one(job, draft, job.out.resolve() / str(index), scratch / str(index)))
+                spec = _prepare_one(job, draft, folder, scratch / str(index), rehearsal)
             except InferqError as error:
                 which = f"{draft.name}/{draft.version}: " if len(drafts) > 1 and draft.version else ""
                 raise InferqError(error.code, which + error.message) from None
-    return prepared
+            rehearsal.add(index, spec, folder)
+            prepared[index] = Prepared(folder=folder, version=draft.version, spec=spec)
+    return [prepared[index] for index in sorted(prepared)]
 
 
 def _drafts(job: Job, scratch: Path) -> list[Draft]:
@@ -85,15 +100,16 @@ def _numbered(drafts: list[Draft], version: int | None) -> list[Draft]:
     return [replace(each, version=version) for each in drafts]
 
 
-def _prepare_one(job: Job, draft: Draft, folder: Path, scratch: Path) -> Prepared:
+def _prepare_one(job: Job, draft: Draft, folder: Path, scratch: Path, rehearsal: Rehearsal) -> ModelSpec:
     options = UploadOptions(pool=job.options.pool) if draft.companion else job.options
-    draft = pooling.add_output(with_options(draft, options), scratch / "pooled")
     samples = None if draft.companion else job.staging / SAMPLES_FOLDER
+    if isinstance(draft, PipelineDraft):
+        return assemble_pipeline(draft, options, folder, samples, rehearsal)
+    draft = pooling.add_output(with_options(draft, options), scratch / "pooled")
     device = Device(threads=job.threads)
     if options.precision:
         draft = precision.reduce(draft, options, samples, scratch, device)
-    spec, _ = assemble(draft, folder, samples, device)
-    return Prepared(folder=folder, version=draft.version, spec=spec)
+    return assemble(draft, folder, samples, device)[0]
 
 
 def main(job_file: Path) -> None:
@@ -108,3 +124,4 @@ def main(job_file: Path) -> None:
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    os._exit(0)  # A Python model may have left threads running.

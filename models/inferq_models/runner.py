@@ -1,6 +1,6 @@
 """Runs an ONNX model on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from inferq_models.runtime import ort
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _FATAL_ONLY = 4
+PROVIDERS = {"cpu": _CPU, "cuda": _CUDA, "tensorrt": _TENSORRT}
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,17 @@ class Device:
 class OnnxRunner:
     """A loaded model. Any number of threads may call `run` at once."""
 
-    def __init__(self, spec: ModelSpec, folder: Path, device: Device) -> None:
+    def __init__(self, spec: ModelSpec, folder: Path, device: Device, shared: Mapping[str, Any] | None = None) -> None:
+        """`shared` has the weights that other graphs use too, each from `on_device`."""
+        self._shared = shared or {}  # ONNX Runtime does not keep them alive.
         self._ref = spec.ref if spec.version else spec.name
         self._inputs = {each.name: each for each in spec.inputs}
         self._outputs = {each.name: each for each in spec.outputs}
         providers = _providers(spec, device)
-        self.provider: str = providers[0][0]
+        self.provider = PROVIDERS[device.provider]
         try:
             self._session = ort.InferenceSession(
-                str(folder / spec.entry), _options(device), providers=providers, enable_fallback=0
+                str(folder / spec.entry), _options(device, self._shared), providers=providers, enable_fallback=0
             )
         except Exception as error:
             reason = _reason(error).replace(f"{folder}/", "")
@@ -63,22 +66,28 @@ class OnnxRunner:
             # ONNX Runtime would take the repr of a bytes object.
             texts = [each.decode() if isinstance(each, bytes) else each for each in array.ravel().tolist()]
             array = np.array(texts, object).reshape(array.shape)
-        return array if spec.reshape is None else _reshape(array, spec.shape, spec.reshape)
+        return array if spec.reshape is None else reshape(array, spec.shape, spec.reshape)
 
     def _from_graph(self, name: str, array: Array | None) -> Array:
         if array is None:
             raise ValueError(f"it gave no value for its optional output {name}")
         spec = self._outputs[name]
-        return array if spec.reshape is None else _reshape(array, spec.reshape, spec.shape)
+        return array if spec.reshape is None else reshape(array, spec.reshape, spec.shape)
 
 
-def _reshape(array: Array, source: Shape | None, target: Shape | None) -> Array:
+def reshape(array: Array, source: Shape | None, target: Shape | None) -> Array:
     """As in Triton, the free axes keep their lengths and their order."""
     free = iter([length for length, declared in zip(array.shape, source or (), strict=True) if declared == -1])
     return array.reshape([next(free) if length == -1 else length for length in target or ()])
 
 
-def _options(device: Device) -> Any:
+def on_device(array: Array, device: Device) -> Any:
+    if device.provider != "cpu":
+        _load_cuda()
+    return ort.OrtValue.ortvalue_from_numpy(array, "cpu" if device.provider == "cpu" else "cuda")
+
+
+def _options(device: Device, shared: Mapping[str, Any]) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = device.threads
     options.inter_op_num_threads = 1
@@ -87,6 +96,12 @@ def _options(device: Device) -> Any:
     options.enable_mem_pattern = device.provider != "cpu"
     # Spinning threads would take the cores that decode images.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for name, value in shared.items():
+        options.add_initializer(name, value)
+    if shared:
+        # Repacking for matrix products, and the last level's layouts for convolutions, would copy them for each graph.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     return options
 
 

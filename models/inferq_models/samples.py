@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFilter
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec, TensorSpec
 from inferq.tensors import DTYPES, Array, Tensors, check_inputs
-from inferq_models.embedding import feed
+from inferq_models.embedding import feed, feed_file
 from inferq_models.files import list_files, refuse
 from inferq_models.images import pixels
 
@@ -84,8 +84,9 @@ def _read(spec: ModelSpec, path: Path) -> Tensors:
 
 
 def _from_picture(spec: ModelSpec, data: bytes, name: str) -> Tensors:
-    assert spec.image and spec.image.preprocess
-    preprocess = spec.image.preprocess
+    assert spec.image
+    if (preprocess := spec.image.preprocess) is None:
+        return feed_file(spec, data)
     if not (preprocess.fixed_size or preprocess.shortest_edge or preprocess.longest_edge):
         # The model takes pictures as they come, so a sample has to come in a size that the graph accepts.
         shape = next(each.shape for each in spec.inputs if each.name == spec.image.name) or (3, -1, -1)

@@ -87,13 +87,23 @@ def image_input(inputs: Specs, preprocess: Preprocess, name: str | None) -> Imag
     sides = shape[-3:-1] if channels_last else shape[-2:]
     size = preprocess.fixed_size
     varies = size is None and (preprocess.shortest_edge or preprocess.longest_edge) and -1 not in sides
-    if varies or (size and not _agree(sides, size)):
+    if varies or (size and not agree(sides, size)):
         gives = f"{size[0]} x {size[1]}" if size else "a size that depends on the picture"
         raise refuse(
             f"Input {tensor.name} takes images of {sides[0]} x {sides[1]}, and the preprocessor config gives {gives}. "
             "Set its size or crop_size to match."
         )
     return ImageInput(name=tensor.name, preprocess=preprocess, channels_last=channels_last)
+
+
+def check_lengths(what: str, tensor: TensorSpec) -> None:
+    if any(length < -1 for length in (*(tensor.shape or ()), *(tensor.reshape or ()))):
+        raise refuse(f"{what} has a length below -1. Use -1 for an axis of any length.")
+    if tensor.reshape is not None and _volume(tensor.shape or ()) != _volume(tensor.reshape):
+        raise refuse(
+            f"{what} has {show_shape(tensor.shape)} and a reshape to {show_shape(tensor.reshape)}. "
+            "Give both the same number of elements and of free axes."
+        )
 
 
 def _from_graph(value: onnx.ValueInfoProto, role: str) -> TensorSpec:
@@ -134,17 +144,11 @@ def _merge(what: str, tensor: TensorSpec, actual: TensorSpec) -> TensorSpec:
     tensor = tensor.but(datatype=actual.datatype)
     if tensor.shape is None:
         return tensor.but(shape=actual.shape)
-    if any(length < -1 for length in (*tensor.shape, *(tensor.reshape or ()))):
-        raise refuse(f"{what} has a length below -1. Use -1 for an axis of any length.")
-    if tensor.reshape is not None and _volume(tensor.shape) != _volume(tensor.reshape):
-        raise refuse(
-            f"{what} has {show_shape(tensor.shape)} and a reshape to {show_shape(tensor.reshape)}. "
-            "Give both the same number of elements and of free axes."
-        )
+    check_lengths(what, tensor)
     inner = tensor.shape if tensor.reshape is None else tensor.reshape
     if actual.shape is None:
         return tensor
-    if not _agree(inner, actual.shape):
+    if not agree(inner, actual.shape):
         raise refuse(
             f"{what} has {show_shape(inner)}, and the graph's has {show_shape(actual.shape)}. "
             "Correct the config: dims leave out the first axis if, and only if, max_batch_size is above 0."
@@ -155,7 +159,7 @@ def _merge(what: str, tensor: TensorSpec, actual: TensorSpec) -> TensorSpec:
     return tensor.but(shape=tuple(map(max, inner, actual.shape)))
 
 
-def _agree(one: Shape, other: Shape) -> bool:
+def agree(one: Shape, other: Shape) -> bool:
     return len(one) == len(other) and all(a == b or -1 in (a, b) for a, b in zip(one, other, strict=True))
 
 

@@ -11,6 +11,7 @@ from inferq.uploads import PREPROCESS_FILE
 from inferq_models import archive, builders, config, processor, repository, selection
 from inferq_models.draft import ENTRY, Declared, Draft, Parameters
 from inferq_models.files import HUB_CONFIG, inside, list_files, read_json, refuse
+from inferq_models.pipelines import drafts as pipeline_drafts
 
 Processor = Mapping[str, Any] | None
 
@@ -65,13 +66,16 @@ def _from_repository(name: str, folders: list[Path], preprocess: Processor) -> l
 def _from_model_folder(name: str, folder: Path, preprocess: Processor) -> list[Draft]:
     """The highest version comes first."""
     message = config.read(folder / CONFIG)
-    if (platform := config.platform(message)) != "onnx":
+    if (platform := config.platform(message)) not in ("onnx", "python", "ensemble"):
         raise refuse(f"{CONFIG} is for the {platform} backend, which inferq does not run. Export the model to ONNX.")
     present = repository.versions(folder)
     chosen: list[int | None] = [*reversed(config.served_versions(message, present))] if present else [None]
     found = []
     for version in chosen:
         home = folder / str(version or "")
+        if platform != "onnx" or pipeline_drafts.is_python(message, home):
+            found.append(pipeline_drafts.read(name, folder, version, message, preprocess))
+            continue
         own = next((each / PREPROCESS_FILE for each in (home, folder) if (each / PREPROCESS_FILE).is_file()), None)
         settings = read_json(own) if own and preprocess is None else preprocess
         graph = _graph(home, message.default_model_filename, f"Version {version}" if version else "The folder")

@@ -8,7 +8,7 @@ from inferq import records
 from inferq.catalog import Entry
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
-from inferq.specs import DEFAULT_MODEL, Frozen, ModelSpec
+from inferq.specs import DEFAULT_MODEL, Frozen, ModelSpec, split_ref
 from inferq.storage.layout import CLAIM, SPEC
 
 
@@ -31,7 +31,7 @@ async def commit(
     catalog, storage, layout = deployment.catalog, deployment.storage, deployment.layout
     async with catalog.locked():
         await check()
-        specs = [await _numbered(deployment, model, owner, len(models) > 1) for model in models]
+        specs = await _all_numbered(deployment, models, owner)
         if all(spec.job != owner for spec in specs):
             raise _exists(specs[0].ref)
         new = [(spec, model.folder) for spec, model in zip(specs, models, strict=True) if not spec.created]
@@ -44,6 +44,7 @@ async def commit(
                 await storage.upload(layout.model(spec.ref) + name, folder / name)
         async with catalog.locked() as step:
             await check()
+            await _check_steps(deployment, specs)
             for spec, _ in reversed(new):
                 await storage.put(
                     layout.model(spec.ref) + SPEC, spec.but(created=time.time()).model_dump_json().encode()
@@ -63,6 +64,31 @@ def _exists(ref: str) -> InferqError:
     return InferqError("conflict", f"{ref} exists already, and versions never change. Choose another with --version.")
 
 
+async def _check_steps(deployment: Deployment, specs: list[ModelSpec]) -> None:
+    for ref in {step.model for spec in specs for step in spec.steps} - {spec.ref for spec in specs}:
+        if ref not in (await deployment.catalog.entry(split_ref(ref)[0])).refs:
+            raise InferqError("conflict", f"The step {ref} was removed during the upload. Upload the ensemble again.")
+
+
+async def _all_numbered(deployment: Deployment, models: list[Prepared], owner: str) -> list[ModelSpec]:
+    """A step that has only a name is one of `models`, and is pinned to the version that it gets here."""
+    names = [model.spec.name for model in models]
+    specs: dict[int, ModelSpec] = {}
+
+    async def number(index: int) -> ModelSpec:
+        if index not in specs:
+            model = models[index]
+            steps = [
+                step.but(model=(await number(names.index(step.model))).ref) if step.model in names else step
+                for step in model.spec.steps
+            ]
+            pinned = model.but(spec=model.spec.but(steps=tuple(steps)))
+            specs[index] = await _numbered(deployment, pinned, owner, len(models) > 1)
+        return specs[index]
+
+    return [await number(index) for index in range(len(models))]
+
+
 async def _numbered(deployment: Deployment, model: Prepared, owner: str, among_others: bool) -> ModelSpec:
     """The model's spec with its version. It is the stored one if there is nothing left to do."""
     spec, entry = model.spec, await deployment.catalog.entry(model.spec.name)
@@ -76,7 +102,7 @@ async def _numbered(deployment: Deployment, model: Prepared, owner: str, among_o
                 f"{other.ref} is {other.precision}, and all versions of a name share a precision. "
                 f"Give this {spec.precision} model another name.",
             )
-        same = other.fingerprint == spec.fingerprint
+        same = (other.fingerprint, other.steps) == (spec.fingerprint, spec.steps)
         if other.job == owner and (other.version == model.version or model.version is None):
             return other
         if other.version == model.version:
@@ -84,6 +110,9 @@ async def _numbered(deployment: Deployment, model: Prepared, owner: str, among_o
             if same and among_others:
                 return other
             raise _exists(other.ref)
+        # An ensemble's version folder is empty, so it comes without a number even where nothing has changed.
+        if same and among_others and spec.steps and model.version is None and other is existing[-1]:
+            return other
     claims = await _live_claims(deployment, entry)
     own = next((version for version, claimant in claims.items() if claimant == owner), None)
     version = model.version or own or max([0, *entry.versions, *entry.removed, *claims]) + 1

@@ -1,26 +1,31 @@
 """Loads models on demand, once each, and unloads the least recently used when memory is short."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import shutil
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
 from inferq.models import fetch_file, is_whole
 from inferq.specs import ModelSpec
-from inferq_models.runner import Device, OnnxRunner
+from inferq_models.pipelines.python import Program, forbidden
+from inferq_models.runner import PROVIDERS, Device, OnnxRunner
 from inferq_worker.batcher import Watch
 from inferq_worker.delivery import Item
-from inferq_worker.served import Served, lanes, memory_needed
+from inferq_worker.served import Served, ServedGraph, lanes, memory_needed
+from inferq_worker.served_ensemble import ServedEnsemble
+from inferq_worker.served_python import Calls, ServedPython
 
 log = logging.getLogger(__name__)
 
 _UNUSED_SECONDS = 30 * 86_400
 _SLOW_LOAD_SECONDS = 0.5
+_FINALIZE_SECONDS = 2
 
 
 class LoadedModels:
@@ -40,15 +45,19 @@ class LoadedModels:
         self._cache = deployment.settings.home / "cache" / "models"
         self._loading: dict[str, asyncio.Task[Served]] = {}
         self._arriving = 0
+        self._calls = Calls(resolve, self._using)
         self.served: dict[str, Served] = {}
         """The least recently used comes first."""
 
-    async def acquire(self, ref: str, item: Item) -> Served:
+    async def acquire(self, ref: str, item: Item | None) -> Served:
         """The model, which stays loaded until `release`."""
         while (model := self.served.pop(ref, None)) is None:
             if ref not in self._loading:
                 self._loading[ref] = asyncio.create_task(self._load(ref))
                 self._loading[ref].add_done_callback(lambda _: self._loading.pop(ref))
+            if item is None:
+                await asyncio.shield(self._loading[ref])
+                continue
             # Parked only after a while, or the worker would take all of the queue during a quick load.
             timer = asyncio.get_running_loop().call_later(_SLOW_LOAD_SECONDS, item.park)
             try:
@@ -63,24 +72,58 @@ class LoadedModels:
     def release(self, model: Served) -> None:
         model.users -= 1
 
+    @contextlib.asynccontextmanager
+    async def _using(self, ref: str) -> AsyncIterator[Served]:
+        model = await self.acquire(ref, None)
+        try:
+            yield model
+        finally:
+            self.release(model)
+
     async def _load(self, ref: str) -> Served:
         spec = await self._resolve(ref)
+        if spec.platform == "python" and not self._deployment.settings.allow_python_models:
+            raise forbidden(spec.ref)
         folder = await self._files(spec)
+        open_model = {"onnx": self._open_graph, "python": self._open_python, "ensemble": self._open_ensemble}
+        self._arriving += memory_needed(spec)
+        try:
+            self.evict()
+            self.served[ref] = model = await open_model[spec.platform](spec, folder)
+        finally:
+            self._arriving -= memory_needed(spec)
+        log.info("Loaded %s on %s.", ref, PROVIDERS[self._device.provider])
+        return model
+
+    async def _open_graph(self, spec: ModelSpec, folder: Path) -> Served:
         shape, device = lanes(spec, self._device)
 
         def open_runner() -> OnnxRunner:
             with self._watch.running([]):
                 return OnnxRunner(spec, folder, device)
 
-        self._arriving += memory_needed(spec)
-        try:
-            self.evict()
-            runner = await asyncio.to_thread(open_runner)
-        finally:
-            self._arriving -= memory_needed(spec)
-        self.served[ref] = model = Served(spec, folder, runner, shape, self._device.threads, self._watch)
-        log.info("Loaded %s on %s.", ref, runner.provider)
+        runner = await asyncio.to_thread(open_runner)
+        return ServedGraph(spec, folder, runner, shape, self._device.threads, self._watch)
+
+    async def _open_python(self, spec: ModelSpec, folder: Path) -> Served:
+        program = await asyncio.to_thread(Program, spec, folder, lanes(spec, self._device)[1])
+        provider = PROVIDERS[self._device.provider]
+        model = ServedPython(program, provider, self._calls, self._device.threads, self._watch)
+        await model.started()
         return model
+
+    async def _open_ensemble(self, spec: ModelSpec, folder: Path) -> Served:
+        async with contextlib.AsyncExitStack() as held:
+            steps = [await held.enter_async_context(self._using(step.model)) for step in spec.steps]
+            return ServedEnsemble(spec, folder, steps, self._device.threads)
+
+    async def finalize(self) -> None:
+        """Gives Python models a moment to clean up before the process ends."""
+        models = [model for model in self.served.values() if isinstance(model, ServedPython)]
+        for model in models:
+            model.close()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(model.ended() for model in models)), _FINALIZE_SECONDS)
 
     def evict(self) -> None:
         """Models in use stay even past the budget, since waiting for each other could deadlock. So does the last."""
@@ -94,17 +137,20 @@ class LoadedModels:
     async def _files(self, spec: ModelSpec) -> Path:
         """The version's folder in the cache, with every file checked against its hash."""
         folder = self._cache / f"{spec.name}-{spec.version}-{spec.fingerprint[-16:]}"
+        # Python code finds its files by Triton's layout.
+        as_triton = spec.platform == "python"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             os.utime(folder)
             for name in spec.files:
-                if not await asyncio.to_thread(is_whole, spec, name, folder / name):
-                    await fetch_file(self._deployment.storage, self._deployment.layout, spec, name, folder / name)
+                path = folder / spec.name / spec.path_of(name) if as_triton else folder / name
+                if not await asyncio.to_thread(is_whole, spec, name, path):
+                    await fetch_file(self._deployment.storage, self._deployment.layout, spec, name, path)
         except OSError as error:
             raise InferqError(
                 "unavailable", f"The worker cannot keep {spec.ref} in {folder}: {error.strerror}."
             ) from None
-        return folder
+        return folder / spec.name / str(spec.version) if as_triton else folder
 
     def prune_cache(self) -> None:
         for folder in self._cache.glob("*"):

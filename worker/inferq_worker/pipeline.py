@@ -8,7 +8,7 @@ from typing import TypeVar
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
-from inferq.tensors import Array, Tensors
+from inferq.tensors import Array, Tensors, fits, show_shape
 from inferq_models import embedding, images
 from inferq_worker.batcher import Batcher, Shape, Watch
 from inferq_worker.delivery import Item
@@ -83,7 +83,15 @@ class Pipeline:
                 async with model.ready[item.delivery.bulk]:
                     results = await self.isolation.risky(item, decode_and_run)
             self._learn(item, model, _DECODE_COST)
-            return embedding.extract(spec, chosen, results[chosen])
+            vector = embedding.extract(spec, chosen, results[chosen])
+            # Nothing else holds Python code to its config, and a run's rows have to fit one array.
+            if spec.platform != "onnx" and not fits(vector.shape, shape := spec.embedding_shape(chosen)):
+                raise InferqError(
+                    "model_failed",
+                    f"{spec.ref} gave an embedding of {show_shape(vector.shape)}, not {show_shape(shape)}. "
+                    f"Correct the model, or the dims of {chosen} in its config.",
+                )
+            return vector
         finally:
             self.models.release(model)
 
@@ -93,11 +101,13 @@ class Pipeline:
         return results
 
     def _learn(self, item: Item, model: Served, extra: float) -> None:
-        self.model_threads = model.batcher.shape.threads
+        self.model_threads = model.threads
         item.delivery.backlog.costs[model.spec.ref] = model.cost + (extra and (self.decoder.row_seconds or extra))
 
     def _decode(self, batch: list[tuple[ModelSpec, Held]]) -> list[Tensors]:
         ((spec, held),) = batch
-        assert spec.image and spec.image.preprocess
+        assert spec.image
+        if spec.image.preprocess is None:
+            return [embedding.feed_file(spec, held.read())]
         pixels = images.pixels(held.read(), spec.image.preprocess, max_pixels=self._max_pixels, name=held.name)
         return [embedding.feed(spec, pixels)]

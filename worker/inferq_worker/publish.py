@@ -101,6 +101,16 @@ class Publisher:
             except Missing:
                 raise InferqError("bad_model", "The staged files are gone. Upload the model again.") from None
 
+    async def _catalog(self) -> dict[str, Any]:
+        """Every version, under all that means it now."""
+        specs, aliases = await self._deployment.catalog.contents()
+        known = {
+            ref: spec.model_dump(mode="json", exclude={"files"})
+            for spec in sorted(specs, key=lambda each: each.version)
+            for ref in (spec.name, spec.ref)
+        }
+        return known | {alias: known[target] for alias, target in aliases.items() if target in known}
+
     async def _prepare(self, request: UploadRequest, folder: Path) -> list[Prepared]:
         settings = self._deployment.settings
         job = {
@@ -111,6 +121,8 @@ class Publisher:
             "max_bytes": settings.max_model_bytes,
             "out": str(folder / "out"),
             "threads": self._cores,
+            "allow_python": settings.allow_python_models,
+            "catalog": {} if request.hub else await self._catalog(),
         }
         (folder / "out").mkdir()
         (folder / "job.json").write_text(json.dumps(job))

@@ -1,11 +1,12 @@
 """A loaded model behind its batcher."""
 
+import abc
 import functools
 import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,34 +42,67 @@ def lanes(spec: ModelSpec, device: Device) -> tuple[Shape, Device]:
     return Shape(runs, rows, 0.005, spec.queue_delay), Device("cpu", threads)
 
 
-class Served:
-    def __init__(self, spec: ModelSpec, folder: Path, runner: OnnxRunner, shape: Shape, cores: int, watch: Watch):
+class Served(abc.ABC):
+    """`folder` holds the version's own files."""
+
+    batcher: Batcher[Any, Tensors] | None = None
+
+    def __init__(self, spec: ModelSpec, folder: Path, cores: int) -> None:
         self.spec = spec
         self.folder = folder
-        self.provider = runner.provider
         self.users = 0
-        self.batcher: Batcher[_Call, Tensors] = Batcher("model", self._run_batch, shape, watch)
-        self._runner = runner
         self._cores = cores
         self._row_bytes = 1.0
         self.ready = {bulk: Slots(self._ready_limit) for bulk in (False, True)}
         """Bounds the images that are being decoded, or are decoded and wait for the model."""
 
-    def _ready_limit(self) -> float:
-        threads = self.batcher.shape.threads
-        return max(threads + self._cores, min(4 * threads * self.batcher.rows, _READY_BYTES / self._row_bytes))
+    @abc.abstractmethod
+    async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str]) -> Tensors: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def threads(self) -> int:
+        return self.batcher.shape.threads if self.batcher else 1
+
+    @property
+    def rows(self) -> int:
+        return self.batcher.rows if self.batcher else 1
 
     @property
     def cost(self) -> float:
         """About how many core-seconds a row takes."""
-        seconds = (self.batcher.row_seconds or self.spec.trial_seconds) * self._cores / self.batcher.shape.threads
-        return max(seconds, self._row_bytes * _SECONDS_PER_BYTE, 2e-4)
+        seconds = (self.batcher and self.batcher.row_seconds) or self.spec.trial_seconds
+        return max(seconds * self._cores / self.threads, self._row_bytes * _SECONDS_PER_BYTE, 2e-4)
+
+    def _ready_limit(self) -> float:
+        return max(self.threads + self._cores, min(4 * self.threads * self.rows, _READY_BYTES / self._row_bytes))
+
+    def _rows_of(self, inputs: Tensors) -> int:
+        return len(next(iter(inputs.values()))) if self.spec.max_batch and inputs else 1
+
+    @functools.cached_property
+    def labels(self) -> dict[str, list[str]]:
+        named = {spec.name: self.folder / spec.labels for spec in self.spec.outputs if spec.labels}
+        return {
+            name: path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n") for name, path in named.items()
+        }
+
+
+class ServedGraph(Served):
+    batcher: Batcher[_Call, Tensors]
+
+    def __init__(self, spec: ModelSpec, folder: Path, runner: OnnxRunner, shape: Shape, cores: int, watch: Watch):
+        super().__init__(spec, folder, cores)
+        self.batcher = Batcher("model", self._run_batch, shape, watch)
+        self._runner = runner
 
     async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
-        item.provider = self.provider
+        item.provider = self._runner.provider
         if not self.spec.max_batch or not inputs:
             return await self.batcher.submit(item, _Call(inputs, outputs, 1))
-        rows = len(next(iter(inputs.values())))
+        rows = self._rows_of(inputs)
         key = (*outputs, *((name, array.shape[1:]) for name, array in inputs.items()))
         return await self.batcher.submit(item, _Call(inputs, outputs, rows), key, max(rows, 1))
 
@@ -85,13 +119,6 @@ class Served:
             raise InferqError("model_failed", f"{self.spec.ref} did not answer with one row for each row of its batch.")
         edges = itertools.pairwise(itertools.accumulate((call.rows for call in calls), initial=0))
         return [{name: array[start:end] for name, array in results.items()} for start, end in edges]
-
-    @functools.cached_property
-    def labels(self) -> dict[str, list[str]]:
-        named = {spec.name: self.folder / spec.labels for spec in self.spec.outputs if spec.labels}
-        return {
-            name: path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n") for name, path in named.items()
-        }
 
     def close(self) -> None:
         self.batcher.close()

@@ -26,7 +26,8 @@ class Stats:
     def collect(self, served: Mapping[str, Served]) -> dict[str, ModelCounts]:
         """Takes over the batchers' tallies, so that they outlive an unloaded model. Sizes go up to a power of two."""
         for ref, model in served.items():
-            batcher = model.batcher
+            if (batcher := model.batcher) is None:
+                continue
             sizes, batcher.batch_sizes = batcher.batch_sizes, Counter()
             busy, batcher.busy_seconds = batcher.busy_seconds, 0
             self.busy_seconds += busy / batcher.shape.threads
