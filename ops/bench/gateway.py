@@ -1,0 +1,187 @@
+"""Add/sub on 16 floats through the gateway, beside LitServe and mosec, and the cost of callers who wait.
+
+    python ops/bench/gateway.py PEERS_PYTHON [--rounds N]
+
+PEERS_PYTHON is an interpreter that has litserve, mosec and numpy. The peers add and subtract in NumPy, and each is
+measured with whichever of its batch settings did best in a short trial with that many clients.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import psutil
+import redis
+from gateway_load import Grpc, Http, measure, once
+from tritonclient.grpc import service_pb2
+
+from inferq import Client, Settings
+from inferq.jobstore import keys
+from inferq_ops.stack import LocalStack
+
+MODEL = "bench-add-sub"
+CLIENTS = (1, 32)
+SECONDS = 3
+WAITERS = 1000
+PEERS = {
+    "litserve": [(32, 0, 0), (32, 1, 0), (32, 1, 1), (32, 0, 1)],
+    "mosec": [(32, 1), (16, 1), (8, 1)],
+}
+INPUTS = {"a": np.arange(16, dtype=np.float32) / 4, "b": np.ones(16, np.float32)}
+GRAPH = """<ir_version: 9, opset_import: ["": 19]>
+add_sub (float[N,16] a, float[N,16] b) => (float[N,16] sum, float[N,16] difference) {
+    sum = Add(a, b)
+    difference = Sub(a, b) }"""
+
+
+@dataclass(frozen=True)
+class Contender:
+    system: str
+    protocol: str
+    tuning: str
+    target: Http | Grpc
+    process: psutil.Process
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """Peers are frozen between their turns, since some poll for work even when there is none."""
+        os.killpg(self.process.pid, signal.SIGCONT)
+        yield
+        if self.system != "inferq":
+            os.killpg(self.process.pid, signal.SIGSTOP)
+
+    def turn(self, clients: int, seconds: float) -> dict[str, float]:
+        with self.awake():
+            measure(self.target, clients, 0.3)
+            before = self._cpu_seconds()
+            found = vars(measure(self.target, clients, seconds))
+            return found | {"server_cpu_us": (self._cpu_seconds() - before) / found["requests"] * 1e6}
+
+    def _cpu_seconds(self) -> float:
+        """For inferq this is the gateway alone, without Redis and the worker."""
+        return sum(sum(each.cpu_times()[:2]) for each in (self.process, *self.process.children(recursive=True)))
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def _until(attempt: Callable[[], object]) -> object:
+    deadline = time.monotonic() + 90
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionError):
+            if value := attempt():
+                return value
+        time.sleep(0.2)
+    raise TimeoutError("A server did not get ready. Its output above may say why.")
+
+
+def _start(exits: contextlib.ExitStack, command: list[object], env: dict[str, str]) -> psutil.Process:
+    folder = exits.enter_context(tempfile.TemporaryDirectory())  # for the sockets that the peers leave behind
+    env = env | {"TMPDIR": folder, "DO_NOT_TRACK": "1"}
+    process = psutil.Popen(list(map(str, command)), env=env, stdout=subprocess.DEVNULL, start_new_session=True)
+    exits.callback(process.wait)
+    exits.callback(os.killpg, process.pid, signal.SIGKILL)
+    return process
+
+
+def _gateway(exits: contextlib.ExitStack, settings: Settings) -> list[Contender]:
+    port, grpc_port = _free_ports(2)
+    command = [sys.executable, "-m", "inferq_gateway", "--port", port, "--grpc-port", grpc_port]
+    process = _start(exits, command, settings.environment())
+    about = [{"name": name, "datatype": "FP32", "shape": [1, 16]} for name in INPUTS]
+    body = json.dumps({"inputs": [each | {"data": INPUTS[each["name"]].tolist()} for each in about]}).encode()
+    raw = [each.tobytes() for each in INPUTS.values()]
+    message = service_pb2.ModelInferRequest(model_name=MODEL, inputs=about, raw_input_contents=raw).SerializeToString()
+    _until(lambda: socket.create_connection(("127.0.0.1", port)).close() or True)
+    return [
+        Contender("inferq", "http", "", Http(port, f"/v2/models/{MODEL}/infer", body, settings.token), process),
+        Contender("inferq", "grpc", "", Grpc(grpc_port, message, settings.token), process),
+    ]
+
+
+def _peer(exits: contextlib.ExitStack, python: Path, name: str, tuning: tuple[int, ...]) -> Contender:
+    (port,) = _free_ports(1)
+    process = _start(exits, [python, Path(__file__).with_name(f"gateway_{name}.py"), port, *tuning], dict(os.environ))
+    body = json.dumps({name: array.tolist() for name, array in INPUTS.items()}).encode()
+    label = f"batch {tuning[0]}, wait {tuning[1]} ms" + ", fast_queue" * any(tuning[2:])
+    return _checked(Contender(name, "http", label, Http(port, "/inference", body, "unused"), process))
+
+
+def _checked(contender: Contender) -> Contender:
+    with contender.awake():
+        reply = _until(lambda: once(contender.target))
+    if contender.protocol == "grpc":
+        given = np.frombuffer(service_pb2.ModelInferResponse.FromString(reply).raw_output_contents[0], np.float32)
+    else:
+        given = json.loads(reply)["outputs"][0]["data"] if contender.system == "inferq" else json.loads(reply)["sum"]
+    np.testing.assert_array_equal(given, INPUTS["a"] + INPUTS["b"])
+    return contender
+
+
+def _race(ours: list[Contender], peers: list[list[Contender]], clients: int, rounds: int) -> list[dict]:
+    field = ours + [max(tunings, key=lambda each: each.turn(clients, 1)["per_second"]) for tunings in peers]
+    turns: dict[Contender, list[dict[str, float]]] = {each: [] for each in field}
+    for number in range(rounds):
+        for each in reversed(field) if number % 2 else field:
+            turns[each].append(each.turn(clients, SECONDS))
+    return [
+        {"case": "add-sub", "system": each.system, "protocol": each.protocol, "tuning": each.tuning, "clients": clients}
+        | {name: round(statistics.median(turn[name] for turn in found), 2) for name in found[0] if name != "requests"}
+        for each, found in turns.items()
+    ]
+
+
+def _waiting(settings: Settings) -> dict:
+    """The gateway sends these jobs to a pool that no worker serves, so all the callers wait."""
+    pool, store = f"bench-{secrets.token_hex(4)}", redis.Redis.from_url(settings.redis_url, protocol=2)
+    with contextlib.ExitStack() as exits:
+        exits.callback(store.delete, keys.QUEUE + pool)
+        gateway = _gateway(exits, settings.model_copy(update={"pool": pool}))[0]
+        process, others = gateway.process, store.zcard(keys.OPEN)
+        threads = process.num_threads()
+        with contextlib.ExitStack() as callers:
+            for _ in range(WAITERS):
+                caller = callers.enter_context(socket.create_connection(("127.0.0.1", gateway.target.port)))
+                caller.sendall(gateway.target.request())
+            _until(lambda: store.zcard(keys.OPEN) >= others + WAITERS)
+            found = {"threads": process.num_threads(), "memory_mb": round(process.memory_info().rss / 1e6)}
+        _until(lambda: store.zcard(keys.OPEN) <= others)
+    return {"case": "waiting", "system": "inferq", "clients": WAITERS, "threads_before": threads, **found}
+
+
+def run(settings_variables: dict[str, str], peers_python: Path, rounds: int) -> list[dict]:
+    """Measures against the running stack that has these variables. Each row holds the medians over the rounds."""
+    settings = Settings.load(token=secrets.token_hex(16)).joining(settings_variables)
+    with contextlib.ExitStack() as exits:
+        q, folder = exits.enter_context(Client(settings)), exits.enter_context(tempfile.TemporaryDirectory())
+        onnx.save(onnx.parser.parse_model(GRAPH), path := Path(folder, "model.onnx"))
+        exits.callback(q.models.remove, q.models.upload(MODEL, path, max_batch=256).result(120).ref)
+        ours = list(map(_checked, _gateway(exits, settings)))
+        peers = [[_peer(exits, peers_python.absolute(), name, each) for each in PEERS[name]] for name in PEERS]
+        return [*(row for clients in CLIENTS for row in _race(ours, peers, clients, rounds)), _waiting(settings)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("peers_python", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home, LocalStack(home=home) as stack:
+        for row in run(stack.variables, arguments.peers_python, arguments.rounds):
+            print(json.dumps(row))
