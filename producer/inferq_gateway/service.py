@@ -1,6 +1,7 @@
 """What every transport asks of the deployment. Nothing here outlives a request but the connections."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,14 @@ from inferq.jobs import AsyncJob
 from inferq.jobstore.submitter import Draft
 from inferq.messages import EmbedRequest, InferRequest
 from inferq.tensors import Tensors
+from inferq_gateway.convoy import Convoy
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 2
 _CLOSE_SECONDS = 2
+_FORGET_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,16 @@ class Service:
         self.settings = q.settings
         self.deployment = q.deployment
         self._background: set[asyncio.Future[Any]] = set()
+        self._convoy = Convoy()
+        self._delivered: list[str] = []
         self._withdrawals = Coalescer(self._withdraw_together)
 
     async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Inferred:
         """Runs a job for a caller who waits."""
         request = InferRequest(outputs=tuple(dict.fromkeys(outputs)))
-        ((draft,),) = [chunk async for chunk in drafting.infer_drafts(self.deployment, model, [inputs], request)]
-        return Inferred(draft.route.model, await self._attend(draft, AsyncJob.result))
+        async with self._convoy:
+            ((draft,),) = [chunk async for chunk in drafting.infer_drafts(self.deployment, model, [inputs], request)]
+            return Inferred(draft.route.model, await self._attend(draft, AsyncJob.result))
 
     async def embed(self, model: str | None, url: str) -> str:
         """Runs a job for a caller who waits, and answers a signed link to the embedding."""
@@ -71,7 +77,15 @@ class Service:
             self.spawn(self._withdraw(submitted, draft.id))
             raise
         finally:
-            self._track(self.deployment.jobs.forget(draft.id))
+            if not self._delivered:
+                self.spawn(self._forget_soon())
+            self._delivered.append(draft.id)
+
+    async def _forget_soon(self) -> None:
+        """Many at a time, since each write may cost Redis an fsync that the next caller would wait for."""
+        await asyncio.sleep(_FORGET_SECONDS)
+        ids, self._delivered = self._delivered, []
+        await asyncio.gather(*map(self.deployment.jobs.forget, ids))
 
     async def _withdraw(self, submitted: asyncio.Task[None], job_id: str) -> None:
         await asyncio.gather(submitted, return_exceptions=True)
@@ -83,11 +97,9 @@ class Service:
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
         """Goes on with `work` after the reply."""
-        self._track(asyncio.create_task(work))
-
-    def _track(self, future: asyncio.Future[Any]) -> None:
-        self._background.add(future)
-        future.add_done_callback(self._done)
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._done)
 
     def _done(self, future: asyncio.Future[Any]) -> None:
         self._background.discard(future)
@@ -108,7 +120,7 @@ class Service:
         }
 
     async def close(self) -> None:
-        if self._background:
-            await asyncio.wait(self._background, timeout=_CLOSE_SECONDS)
-        for future in self._background:
-            future.cancel()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                while self._background:
+                    await asyncio.gather(*self._background, return_exceptions=True)

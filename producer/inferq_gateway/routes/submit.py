@@ -93,7 +93,8 @@ async def embed(
     else:
         fields = await bodies.read_json(request)
         several = isinstance(fields, list)
-        images = [(each.url, each) for each in bodies.checked(_EMBED_URLS, fields if several else [fields])]
+        calls = bodies.checked(_EMBED_URLS, fields) if several else [bodies.checked(EmbedUrl, fields)]
+        images = [(each.url, each) for each in calls]
 
     drafts: list[Draft] = []
     for index, (image, own) in enumerate(images):
