@@ -1,0 +1,53 @@
+groups:
+  - name: inferq
+    rules:
+      - alert: InferqUnreachable
+        expr: up{job="inferq"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The gateway, or the Redis behind it, does not answer. /readyz says which.
+
+      - alert: InferqPoolHasNoWorker
+        expr: inferq_pool_workers == 0 and (inferq_queue_messages > 0 or inferq_run_rows_left > 0)
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: Work waits in the pool {{ $labels.pool }}, which no healthy worker serves.
+
+      - alert: InferqJobsWaitLong
+        expr: inferq_queue_oldest_seconds > 900
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The oldest job has waited {{ $value | humanizeDuration }}. Add workers.
+
+      - alert: InferqQueueNearlyFull
+        expr: inferq_queue_jobs / inferq_queue_limit_jobs > 0.8
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The queue is {{ $value | humanizePercentage }} full. Add workers.
+
+      - alert: InferqRedisNearlyFull
+        expr: inferq_redis_memory_bytes / inferq_redis_memory_limit_bytes > 0.8
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Redis will soon refuse jobs. Raise its maxmemory, or lower INFERQ_RECORD_SECONDS.
+
+      - alert: InferqWorkerHung
+        expr: max_over_time(inferq_workers{health="hung"}[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A worker on {{ $labels.device }} ran past INFERQ_JOB_SECONDS and was replaced.
+
+      # Bad URLs and bad images are the callers' faults, so they are left out.
+      - alert: InferqModelFails
+        expr: >
+          sum by (model) (rate(inferq_jobs_total{outcome=~"model_failed|worker_crashed"}[10m]))
+          / sum by (model) (rate(inferq_jobs_total[10m])) > 0.05
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the jobs of {{ $labels.model }} fail in the model."
