@@ -1,12 +1,14 @@
 """Python models in a worker."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
 
 from inferq import Client
 from inferq_ops.stack import LocalStack
+from inferq_worker.batcher import Watch
 from tests.models.kit import DOUBLE, model, write
 from tests.pipelines.kit import each, ensemble, failure, link, number, python, row
 
@@ -195,6 +197,20 @@ def test_a_short_memory_budget_and_a_worker_that_forbids_python(tmp_path):
         jobs = q.infer("marking", row(3)), q.infer("chain", row(3)), q.models.upload("again", source / "marking")
         assert all("INFERQ_ALLOW_PYTHON_MODELS" in failure(job, "forbidden") for job in jobs)
     assert not take_marks()
+
+
+def test_a_hung_call_is_blamed_on_its_callers_whole_batch():
+    watch, found = Watch(), []
+
+    def call():
+        with watch.running(["first"]):
+            found.extend(watch.overdue(-1))
+
+    with watch.running(["first", "second"]):
+        thread = threading.Thread(target=call)
+        thread.start()
+        thread.join()
+    assert found == [["first", "second"]]
 
 
 def test_outputs_take_the_declared_type(client):

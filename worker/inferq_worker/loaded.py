@@ -106,7 +106,7 @@ class LoadedModels:
         return ServedGraph(spec, folder, runner, shape, self._device.threads, self._watch)
 
     async def _open_python(self, spec: ModelSpec, folder: Path) -> Served:
-        program = await asyncio.to_thread(Program, spec, folder, lanes(spec, self._device)[1])
+        program = await asyncio.to_thread(Program, spec, folder, self._device)
         provider = PROVIDERS[self._device.provider]
         model = ServedPython(program, provider, self._calls, self._device.threads, self._watch)
         await model.started()

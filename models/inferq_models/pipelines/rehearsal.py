@@ -53,7 +53,11 @@ class Rehearsal:
     def start(self, spec: ModelSpec, folder: Path) -> None:
         """Gives a Python model one more instance."""
         instance = Instance(self.program(spec, folder))
-        instance.initialize()
+        try:
+            instance.initialize()
+        except InferqError:
+            instance.close()
+            raise
         self._idle.setdefault(folder, []).append(instance)
 
     def run(
