@@ -13,12 +13,14 @@ import inferq
 from inferq import InferqError
 from inferq.specs import ModelSpec, Step, TensorSpec
 from inferq_models.pipelines.ensemble import Ensemble
+from tests.gateway.serving import Gateway
 from tests.models.kit import DOUBLE, EIGHT_PIXELS, MEAN_COLOUR, model
 from tests.pipelines.kit import each, ensemble, failure, link, number, python, row
 from tests.support.pictures import picture
 
 WAIT = "dynamic_batching { max_queue_delay_microseconds: 300000 }"
 TWICE = {"twice/1/model.onnx": model(DOUBLE.replace("4", "1")), "twice/config.pbtxt": "max_batch_size: 8"}
+TEXT = {"kinds": ("STRING", "STRING")}
 DECODE = """
 def execute(self, requests):
     import io
@@ -58,6 +60,14 @@ def test_steps_are_batched_with_other_jobs_and_fail_alone(client, add):
     assert max(each % 100 for each in answers) > 1
     bad, good = client.infer_many("batched", [row(3), row(4)])
     assert "counted:1" in failure(bad) and number(good) // 100 == 8
+
+
+def test_the_gateway_calls_a_pipeline(python_stack, add):
+    add("greeting", each("greeter", "[[b'hello ' + x.item()]]", **TEXT) | ensemble("greeting", link("greeter"), **TEXT))
+    body = {"inputs": [{"name": "x", "datatype": "BYTES", "shape": [1, 1], "data": ["you"]}]}
+    with Gateway(python_stack) as gateway:
+        reply = gateway.http.post("/v2/models/greeting/infer", json=body)
+    assert reply.json()["outputs"][0]["data"] == ["hello you"]
 
 
 def test_steps_are_pinned_at_upload(client, add, tmp_path):
