@@ -1,43 +1,49 @@
 """Makes callers who arrive under load go together, so that they share a message and its round trips."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 
-_LONGEST_WAIT = 0.005
+_LONGEST_WAIT = 0.01
+
+
+@dataclass
+class _Group:
+    members: int = 0
+    go: asyncio.Event = field(default_factory=asyncio.Event)
+    timer: asyncio.TimerHandle | None = None
 
 
 class Convoy:
-    """Holds callers until as many wait as are under way. One who finds nobody ahead goes at once.
+    """Holds callers until as many wait as the last two groups had under way. A lone caller is never held.
 
     Left alone, a steady load breaks into many small groups, and a message costs far more than a job in it does.
+    Older groups do not count, so callers of a slow model do not hold up those of a fast one.
     """
 
     def __init__(self) -> None:
-        self._inside = 0
-        self._held = 0
-        self._gate = asyncio.Event()
-        self._timer: asyncio.TimerHandle | None = None
+        self._last, self._next = _Group(), _Group()
+        self._expected = 1
 
-    async def __aenter__(self) -> None:
-        self._inside += 1
-        self._held += 1
-        if 2 * self._held >= self._inside:
-            return self._open()
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_LONGEST_WAIT, self._open)
+    @contextlib.asynccontextmanager
+    async def joined(self) -> AsyncIterator[None]:
+        group = self._next
+        group.members += 1
+        if group.members >= self._expected:
+            self._depart()
+        elif group.timer is None:
+            group.timer = asyncio.get_running_loop().call_later(_LONGEST_WAIT, self._depart)
         try:
-            await self._gate.wait()
-        except asyncio.CancelledError:
-            self._inside -= 1
-            raise
-        return None
+            await group.go.wait()
+            yield
+        finally:
+            group.members -= 1
 
-    async def __aexit__(self, *_: object) -> None:
-        self._inside -= 1
-        if self._held and self._held >= self._inside:
-            self._open()
-
-    def _open(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._held, self._timer = 0, None
-        self._gate.set()
-        self._gate.clear()
+    def _depart(self) -> None:
+        group = self._next
+        self._expected = group.members + self._last.members
+        self._last, self._next = group, _Group()
+        group.go.set()
+        if group.timer:
+            group.timer.cancel()

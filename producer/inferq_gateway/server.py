@@ -80,6 +80,7 @@ async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         gc.freeze()  # Collections then pass over all that the imports made.
+        gc.set_threshold(20_000)  # A request's objects are then mostly freed before any collection meets them.
         await grpc.start()
         serving = asyncio.create_task(http.serve([listener]))
         serving.add_done_callback(lambda _: stop.set())

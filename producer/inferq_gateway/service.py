@@ -48,7 +48,7 @@ class Service:
     async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Inferred:
         """Runs a job for a caller who waits."""
         request = InferRequest(outputs=tuple(dict.fromkeys(outputs)))
-        async with self._convoy:
+        async with self._convoy.joined():
             ((draft,),) = [chunk async for chunk in drafting.infer_drafts(self.deployment, model, [inputs], request)]
             return Inferred(draft.route.model, await self._attend(draft, AsyncJob.result))
 
