@@ -6,6 +6,8 @@ from inferq.errors import InferqError
 from inferq.specs import EmbeddingSpec, ModelSpec, Preprocess, Shape
 from inferq.tensors import DTYPES, Array, Tensors, fits, show_shape
 
+PIXELS = "inferq.pixels"
+"""The name under which a runner that `takes_pixels` gets pictures as they were decoded."""
 PIXEL_MASK = "pixel_mask"
 """The input by which DETR and its kin tell the picture from its padding."""
 

@@ -1,6 +1,9 @@
 """Runs an ONNX model on one device."""
 
-from collections.abc import Mapping, Sequence
+import ctypes
+import ctypes.util
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,44 +24,71 @@ PROVIDERS = {"cpu": _CPU, "cuda": _CUDA, "tensorrt": _TENSORRT}
 
 @dataclass(frozen=True)
 class Device:
+    """`arena_bytes` bounds a model's memory on a GPU, and `engines` is a folder for this GPU's TensorRT engines."""
+
     provider: Literal["cpu", "cuda", "tensorrt"] = "cpu"
     threads: int = 1
+    arena_bytes: int = 0
+    engines: Path | None = None
+    after_failure: Callable[[], None] | None = None
+
+    @property
+    def memory(self) -> str:
+        return "cpu" if self.provider == "cpu" else "cuda"
 
 
 class OnnxRunner:
     """A loaded model. Any number of threads may call `run` at once."""
 
+    takes_pixels = False
+
     def __init__(self, spec: ModelSpec, folder: Path, device: Device, shared: Mapping[str, Any] | None = None) -> None:
         """`shared` has the weights that other graphs use too, each from `on_device`."""
+        self.device = device
+        self.provider = PROVIDERS[device.provider]
         self._shared = shared or {}  # ONNX Runtime does not keep them alive.
+        self._folder = folder
         self._ref = spec.ref if spec.version else spec.name
         self._inputs = {each.name: each for each in spec.inputs}
         self._outputs = {each.name: each for each in spec.outputs}
-        providers = _providers(spec, device)
-        self.provider = PROVIDERS[device.provider]
+        self._session = self._open(str(folder / spec.entry), _providers(device, spec))
+
+    def _open(self, model: str | bytes, providers: list[tuple[str, dict[str, str]]] | None = None) -> Any:
+        device, providers = self.device, providers or _providers(self.device, None)
         try:
-            self._session = ort.InferenceSession(
-                str(folder / spec.entry), _options(device, self._shared), providers=providers, enable_fallback=0
+            session = ort.InferenceSession(
+                model, _options(device, self._shared), providers=providers, enable_fallback=0
             )
         except Exception as error:
-            reason = _reason(error).replace(f"{folder}/", "")
-            raise InferqError("model_failed", f"{self._ref} does not load on {device.provider}: {reason}") from None
+            raise self._failure(f"does not load on {device.provider}", error) from None
         # Where a provider's libraries are missing, ONNX Runtime only logs a line and carries on with the CPU.
-        if self.provider not in self._session.get_providers():
+        if providers[0][0] not in session.get_providers():
             raise InferqError(
                 "model_failed",
-                f"{self._ref} cannot run on {device.provider}: ONNX Runtime did not start {self.provider}. "
-                "Install inferq[gpu] and check the NVIDIA driver, or run the worker on the CPU.",
+                f"{self._ref} cannot run on {device.provider}: ONNX Runtime did not start {providers[0][0]}. "
+                "Install inferq[gpu] and check the NVIDIA driver.",
             )
+        return session
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         """The named outputs, or all if none is named."""
         names = list(dict.fromkeys(outputs or self._outputs))
         try:
-            results = self._session.run(names, {name: self._to_graph(name, array) for name, array in inputs.items()})
+            results = self._compute(inputs, names)
             return {name: self._from_graph(name, array) for name, array in zip(names, results, strict=True)}
         except Exception as error:
-            raise InferqError("model_failed", f"{self._ref} failed on this input: {_reason(error)}") from None
+            raise self._failure("failed on this input", error) from None
+
+    def _compute(self, inputs: Tensors, names: Sequence[str]) -> list[Any]:
+        results: list[Any] = self._session.run(
+            names, {name: self._to_graph(name, each) for name, each in inputs.items()}
+        )
+        return results
+
+    def _failure(self, what: str, error: Exception) -> InferqError:
+        if self.device.after_failure:
+            self.device.after_failure()
+        return InferqError("model_failed", f"{self._ref} {what}: {_reason(error).replace(f'{self._folder}/', '')}")
 
     def _to_graph(self, name: str, array: Array) -> Array:
         spec = self._inputs[name]
@@ -84,7 +114,7 @@ def reshape(array: Array, source: Shape | None, target: Shape | None) -> Array:
 def on_device(array: Array, device: Device) -> Any:
     if device.provider != "cpu":
         _load_cuda()
-    return ort.OrtValue.ortvalue_from_numpy(array, "cpu" if device.provider == "cpu" else "cuda")
+    return ort.OrtValue.ortvalue_from_numpy(array, device.memory)
 
 
 def _options(device: Device, shared: Mapping[str, Any]) -> Any:
@@ -105,15 +135,32 @@ def _options(device: Device, shared: Mapping[str, Any]) -> Any:
     return options
 
 
-def _providers(spec: ModelSpec, device: Device) -> list[tuple[str, dict[str, str]]]:
+def _providers(device: Device, spec: ModelSpec | None) -> list[tuple[str, dict[str, str]]]:
+    """A graph with no `spec` is one of inferq's own small ones, which TensorRT would only be slow to build."""
     if device.provider == "cpu":
         return [(_CPU, {})]
     _load_cuda()
     # cuDNN's exhaustive search would run again for every new batch size.
-    cuda = (_CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})
-    if device.provider == "cuda":
-        return [cuda, (_CPU, {})]
-    return [(_TENSORRT, {"trt_fp16_enable": str(spec.precision == "fp16")}), cuda, (_CPU, {})]
+    cuda = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+    if device.arena_bytes:
+        cuda |= {"gpu_mem_limit": str(device.arena_bytes), "arena_extend_strategy": "kSameAsRequested"}
+    if device.provider == "cuda" or spec is None:
+        return [(_CUDA, cuda), (_CPU, {})]
+    tensorrt = {"trt_fp16_enable": str(spec.precision == "fp16")}
+    if device.engines and spec.fingerprint:
+        # TensorRT tells cached engines apart by the graph's shape alone, so versions that share a folder share weights.
+        key = f"{spec.fingerprint} {spec.entry} {ort.__version__} {_tensorrt_version()}"
+        folder = device.engines / hashlib.sha256(key.encode()).hexdigest()[:32]
+        folder.mkdir(parents=True, exist_ok=True)
+        tensorrt |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}
+    return [(_TENSORRT, tensorrt), (_CUDA, cuda), (_CPU, {})]
+
+
+def _tensorrt_version() -> int | None:
+    try:
+        return int(ctypes.CDLL(ctypes.util.find_library("nvinfer") or "libnvinfer.so.10").getInferLibVersion())
+    except OSError:
+        return None
 
 
 @cache

@@ -29,7 +29,9 @@ def serve(settings: Settings, host: str, port: int, *, read_only: bool = True) -
     options.tasks_columns = "name,uuid,state,args,result,exception,received,runtime,worker"
     # Flower leaves this page open even when it has a password.
     monitor.Metrics.get = tornado.web.authenticated(monitor.Metrics.get)
-    flower = Flower(capp=make_app(settings), options=options, **urls.settings)
+    app = make_app(settings)
+    app.set_default()  # Flower looks results up through the default app.
+    flower = Flower(capp=app, options=options, **urls.settings)
     flower.start_http_server()
     flower.start()
 

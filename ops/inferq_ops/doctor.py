@@ -101,8 +101,9 @@ async def _runtime(_: AsyncClient) -> AsyncIterator[Finding]:
     models = ", ".join(f"{gpu.index}: {gpu.name}" for gpu in found)
     yield Finding("GPU", "ok", f"{models}; driver {driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}")
     from inferq_models import cuda
+    from inferq_models.runner import Device
 
-    cuda.check("cuda", driver.cuda)
+    cuda.check(Device("cuda"), driver.cuda)
     yield Finding("CUDA", "ok", "a model ran on the GPU")
 
 

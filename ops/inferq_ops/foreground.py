@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import logging
 import re
 import signal
 import sys
@@ -46,8 +47,11 @@ def until_stopped(settings: Settings, source: str) -> Iterator[contextlib.ExitSt
         yield exits
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def _say(settings: Settings, text: str) -> None:
+    if settings.log_format == "json":
+        logging.getLogger(__name__).info("%s", text.strip())
+    else:
+        print(text, file=sys.stderr, flush=True)
 
 
 def _described(assignments: Sequence[Assignment]) -> str:
@@ -97,13 +101,17 @@ def up(settings: Settings, count: int | None, choice: Choice, *, token: bool) ->
         workers = stack.start_workers(assignments, quiet=False)
         stack.services.wait_until_ready()
         servers, variables = fronts.start(stack.settings, exits)
-        for each in (workers, *servers):
-            each.wait_until_ready()
+        workers.wait_until_ready()
+        for server in servers:
+            server.wait_until_ready()
         notice.write(stack.variables | variables)
-        _say(f"inferq is up in {settings.home}, with {_described(assignments)}. Ctrl-C stops it.")
-        _say(f"  Gateway  {variables['INFERQ_GATEWAY_URL']}/docs, and gRPC at {variables['INFERQ_GRPC_ADDRESS']}")
-        _say(f"  Flower   {variables['INFERQ_FLOWER_URL']}, as the user inferq")
-        _say("Clients on this machine find it by themselves. `inferq env` prints its token and passwords.")
+        _say(settings, f"inferq is up in {settings.home}, with {_described(assignments)}. Ctrl-C stops it.")
+        _say(
+            settings,
+            f"  Gateway  {variables['INFERQ_GATEWAY_URL']}/docs, and gRPC at {variables['INFERQ_GRPC_ADDRESS']}",
+        )
+        _say(settings, f"  Flower   {variables['INFERQ_FLOWER_URL']}, as the user inferq")
+        _say(settings, "Clients on this machine find it by themselves. `inferq env` prints its token and passwords.")
         _serve(workers, servers)
 
 
@@ -119,7 +127,7 @@ def work(settings: Settings, count: int | None, choice: Choice, pools: Sequence[
             try:
                 asyncio.run(storage.ensure_bucket())
             except InferqError as error:
-                _say(f"inferq: {error}")
+                _say(settings, f"inferq: {error}")
         workers.wait_until_ready()
-        _say(f"Serving the pool {', '.join(pools)} with {_described(assignments)}. Ctrl-C stops it.")
+        _say(settings, f"Serving the pool {', '.join(pools)} with {_described(assignments)}. Ctrl-C stops it.")
         _serve(workers)

@@ -100,7 +100,8 @@ def test_the_queue_has_a_limit_in_jobs(q, stack):
 
 
 def test_a_producer_killed_in_mid_submit_leaves_no_job_queued_for_ever(q, hire, stack):
-    program = "import inferq, itertools; inferq.Client().infer_many('add-sub', itertools.repeat({'a': [[1] * 16], 'b': [[2] * 16]}))"
+    pair = {"a": [[1] * 16], "b": [[2] * 16]}
+    program = f"import inferq, itertools; inferq.Client().infer_many('add-sub', itertools.repeat({pair}))"
     server = redis_of(stack)
     for count in (300, 1500, 3000):
         producer = subprocess.Popen([sys.executable, "-c", program], env=os.environ | stack.variables)

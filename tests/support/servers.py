@@ -35,7 +35,7 @@ class Servers(contextlib.ExitStack):
         process = subprocess.Popen(tied(*command), env=env, stdout=log, stderr=log, cwd=self.folder)
         self.callback(process.wait)
         self.callback(process.kill)
-        until(lambda: listens(self.host, port), 60)
+        until(lambda: port is None or listens(self.host, port), 60)
         process.port = port
         return process
 

@@ -58,6 +58,11 @@ class Backlog:
         return active.total() <= self._cores or seconds < _SECONDS_PER_CORE[bulk] * self._cores
 
     @property
+    def wants_jobs(self) -> bool:
+        with self._lock:
+            return self._hungry(False)
+
+    @property
     def active_jobs(self) -> int:
         with self._lock:
             return self._active[False].total()

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from inferq.coalescer import settle
@@ -123,6 +125,9 @@ class Batcher(Generic[P, R]):
             self._changed.notify_all()
 
     def _serve(self) -> None:
+        if sys.platform == "linux":  # So that top and profilers can tell the stages apart.
+            with contextlib.suppress(OSError):
+                Path("/proc/thread-self/comm").write_text(self._stage)
         while (batch := self._next()) is not None:
             if self._together:
                 answers = self._run(batch) if batch else []

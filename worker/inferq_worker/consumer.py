@@ -8,7 +8,7 @@ from typing import Any
 
 import msgpack
 from celery import Task, bootsteps
-from celery.worker import control
+from celery.worker import consumer, control
 from kombu import Queue
 
 from inferq import messages
@@ -24,6 +24,12 @@ from inferq_worker.events import Events
 from inferq_worker.handlers import Handlers, malformed
 
 _KINDS = {messages.task_name(kind): kind for kind in messages.REQUESTS}
+
+
+class _Prompt(consumer.Consumer):  # type: ignore[misc]
+    def ensure_connected(self, connection: Any) -> Any:
+        """Celery would wait up to half a minute between tries. The heartbeat already logs the outage."""
+        return connection.ensure_connection(interval_start=0.2, interval_step=0.2, interval_max=1)
 
 
 class Consumer:
@@ -93,11 +99,8 @@ class Consumer:
         """Consumes until the process ends."""
         settings, receive, events = self._context.settings, self._receive, self._events
         app = make_app(settings)
-        sentinel = (settings.redis_url or "").startswith("sentinel://")
-        app.conf.update(
-            broker_transport=transport.leasing(self, sentinel),
-            task_queues=[Queue(keys.QUEUE + pool) for pool in self.pools],
-        )
+        app.conf.task_queues = [Queue(keys.QUEUE + pool) for pool in self.pools]
+        transport.install(self)
 
         class Handed(Task):  # type: ignore[misc]
             def start_strategy(self, *_: object, **__: object) -> Callable[..., None]:
@@ -107,10 +110,10 @@ class Consumer:
             requires = ("celery.worker.consumer.events:Events",)
             timer = None
 
-            def start(self, consumer: Any) -> None:
-                self.timer = consumer.timer.call_repeatedly(0.25, lambda: events.flush(consumer.event_dispatcher))
+            def start(self, parent: Any) -> None:
+                self.timer = parent.timer.call_repeatedly(0.25, lambda: events.flush(parent.event_dispatcher))
 
-            def stop(self, consumer: Any) -> None:
+            def stop(self, parent: Any) -> None:
                 if self.timer:
                     self.timer.cancel()
 
@@ -122,6 +125,7 @@ class Consumer:
         app.WorkController(
             hostname=self.name,
             pool_cls="solo",
+            consumer_cls=_Prompt,
             concurrency=self._context.cores,
             without_mingle=True,
             without_gossip=True,

@@ -10,8 +10,8 @@ from inferq.errors import InferqError
 from inferq.settings import Settings
 from inferq.specs import ModelSpec
 from inferq.storage.fast import FastStorage
-from inferq_models.runner import Device
 from inferq_worker import publish
+from inferq_worker.accelerator import open_device
 from inferq_worker.backlog import Backlog
 from inferq_worker.batcher import Watch
 from inferq_worker.devices import Assignment
@@ -36,8 +36,8 @@ class Context(Deployment):
         self.watch = Watch()
         self.stats = Stats()
         self.backlog = Backlog(self.cores, lambda: self.spawn(self.leases.wake(self.name)))
-        budget = settings.model_memory_bytes or assignment.memory_bytes // 2
-        self.models = LoadedModels(self, self.spec, Device(assignment.provider, self.cores), budget, self.watch)
+        budget = settings.model_memory_bytes or min(assignment.memory_bytes, assignment.gpu_bytes or 1 << 62) // 2
+        self.models = LoadedModels(self, self.spec, open_device(settings, assignment), budget, self.watch)
         self.pipeline = Pipeline(self, self.models, self.cores, self.watch, self.stats)
         self.publisher = publish.Publisher(self, self.cores)
         self.staged_inputs = Slots(lambda: _STAGED_BYTES)

@@ -1,7 +1,8 @@
 """A message that this worker holds under a lease, and the items (jobs or rows) in it."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from inferq.deployment import Deployment
@@ -53,6 +54,15 @@ class Delivery:
         if self._opening:
             self._opening = False
             self.backlog.add(opening=-1)
+
+    @contextlib.contextmanager
+    def parked(self) -> Iterator[None]:
+        """Leaves room for others while the whole message waits."""
+        self.backlog.activate(self.model, self.bulk, -self._reserved)
+        try:
+            yield
+        finally:
+            self.backlog.activate(self.model, self.bulk, self._reserved)
 
     def close(self) -> None:
         self.opened()

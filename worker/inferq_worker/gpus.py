@@ -63,18 +63,18 @@ def visible() -> list[Gpu]:
     gpus = [_describe(index, pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(pynvml.nvmlDeviceGetCount())]
     if named is None:
         return gpus
-    chosen = []
+    named_gpus: list[Gpu] = []
     for word in filter(None, map(str.strip, named.split(","))):
         if word == "-1":
             break
         gpu = _match(word, gpus)
         if word.startswith("MIG-"):
             with contextlib.suppress(pynvml.NVMLError):
-                gpu = _describe(len(chosen), pynvml.nvmlDeviceGetHandleByUUID(word))
+                gpu = _describe(len(named_gpus), pynvml.nvmlDeviceGetHandleByUUID(word))
         if gpu is None:
             raise InferqError("bad_input", f"CUDA_VISIBLE_DEVICES names {word!r}, but {_listed(gpus)}.")
-        chosen.append(gpu)
-    return list(dict.fromkeys(chosen))
+        named_gpus.append(gpu)
+    return list(dict.fromkeys(named_gpus))
 
 
 def chosen(words: str) -> list[Gpu]:

@@ -39,7 +39,23 @@ class Handlers:
         if delivery not in self.left_to_blame:
             self._context.leases.settle(delivery.lease)
 
+    async def _await_model(self, delivery: Delivery) -> bool:
+        """Loads the model while other models' jobs go on. Answers False if the message had better go back.
+
+        During a slow load a worker takes all that is waiting for that model, which is far more than its share.
+        """
+        context = self._context
+        # A message that has cost workers their lives loads its model in isolation, so that the blame finds it.
+        if delivery.kind not in ("embed", "infer") or delivery.redelivered or delivery.model in context.models.served:
+            return True
+        with delivery.parked(), contextlib.suppress(InferqError):  # Each job then meets the error for itself.
+            async with context.models.using(delivery.model):
+                return context.backlog.wants_jobs
+        return True
+
     async def _handle(self, delivery: Delivery) -> None:
+        if not await self._await_model(delivery):
+            return
         self._events.started(delivery)
         if delivery.bulk:
             failures = await self._shard(delivery)
@@ -122,7 +138,7 @@ class Handlers:
     async def _fail_run(self, taken: Taken, error: InferqError) -> None:
         context, attempt = self._context, taken.part.partition("/")[0]
         if await context.leases.holds(taken.lease, taken.part):
-            for run in await context.runs.latest(1 << 30):
+            for run in await context.runs.active():
                 if run.attempt == attempt:
                     await context.runs.stop(run.id, attempt, "failed", error)
 

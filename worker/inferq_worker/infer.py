@@ -19,7 +19,7 @@ from inferq_worker.served import Served
 
 
 async def run(context: Context, item: Item, request: InferRequest) -> dict[str, Any]:
-    model = await context.models.acquire(item.delivery.model, item)
+    model = await context.models.acquire(item.delivery.model)
     try:
         names = request.outputs or [spec.name for spec in model.spec.outputs]
         if request.staged:

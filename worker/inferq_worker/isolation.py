@@ -97,7 +97,7 @@ class Isolation:
 
     async def _run_alone(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
         delivery, leases = item.delivery, self._deployment.leases
-        owner = delivery.part or item.id
+        owner, task = delivery.part or item.id, asyncio.current_task()
         self._waiting_suspects += 1
         try:
             async with self._suspects:
@@ -112,8 +112,10 @@ class Isolation:
                     return await work()
                 finally:
                     self._alone = None
-                    with contextlib.suppress(InferqError):
-                        await leases.holds(delivery.lease, owner, alone="")
+                    # A turn that is cut short keeps its note: it may be the hang for which the worker is leaving.
+                    if not (task and task.cancelling()):
+                        with contextlib.suppress(InferqError):
+                            await leases.holds(delivery.lease, owner, alone="")
                     if time.monotonic() - self._closed_at > _TURN_SECONDS:
                         self._open()
         finally:

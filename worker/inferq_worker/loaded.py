@@ -16,7 +16,6 @@ from inferq.specs import ModelSpec
 from inferq_models.pipelines.python import Program, forbidden
 from inferq_models.runner import PROVIDERS, Device, OnnxRunner
 from inferq_worker.batcher import Watch
-from inferq_worker.delivery import Item
 from inferq_worker.served import Served, ServedGraph, lanes, memory_needed
 from inferq_worker.served_ensemble import ServedEnsemble
 from inferq_worker.served_python import Calls, ServedPython
@@ -24,7 +23,6 @@ from inferq_worker.served_python import Calls, ServedPython
 log = logging.getLogger(__name__)
 
 _UNUSED_SECONDS = 30 * 86_400
-_SLOW_LOAD_SECONDS = 0.5
 _FINALIZE_SECONDS = 2
 
 
@@ -45,26 +43,17 @@ class LoadedModels:
         self._cache = deployment.settings.home / "cache" / "models"
         self._loading: dict[str, asyncio.Task[Served]] = {}
         self._arriving = 0
-        self._calls = Calls(resolve, self._using)
+        self._calls = Calls(resolve, self.using)
         self.served: dict[str, Served] = {}
         """The least recently used comes first."""
 
-    async def acquire(self, ref: str, item: Item | None) -> Served:
+    async def acquire(self, ref: str) -> Served:
         """The model, which stays loaded until `release`."""
         while (model := self.served.pop(ref, None)) is None:
             if ref not in self._loading:
                 self._loading[ref] = asyncio.create_task(self._load(ref))
                 self._loading[ref].add_done_callback(lambda _: self._loading.pop(ref))
-            if item is None:
-                await asyncio.shield(self._loading[ref])
-                continue
-            # Parked only after a while, or the worker would take all of the queue during a quick load.
-            timer = asyncio.get_running_loop().call_later(_SLOW_LOAD_SECONDS, item.park)
-            try:
-                await asyncio.shield(self._loading[ref])
-            finally:
-                timer.cancel()
-            item.unpark()
+            await asyncio.shield(self._loading[ref])
         self.served[ref] = model
         model.users += 1
         return model
@@ -73,8 +62,8 @@ class LoadedModels:
         model.users -= 1
 
     @contextlib.asynccontextmanager
-    async def _using(self, ref: str) -> AsyncIterator[Served]:
-        model = await self.acquire(ref, None)
+    async def using(self, ref: str) -> AsyncIterator[Served]:
+        model = await self.acquire(ref)
         try:
             yield model
         finally:
@@ -100,7 +89,11 @@ class LoadedModels:
 
         def open_runner() -> OnnxRunner:
             with self._watch.running([]):
-                return OnnxRunner(spec, folder, device)
+                if device.provider == "cpu":
+                    return OnnxRunner(spec, folder, device)
+                from inferq_models import feeder  # It needs onnx, which a CPU worker can do without.
+
+                return (feeder.FeedingRunner if feeder.can_feed(spec) else OnnxRunner)(spec, folder, device)
 
         runner = await asyncio.to_thread(open_runner)
         return ServedGraph(spec, folder, runner, shape, self._device.threads, self._watch)
@@ -114,7 +107,7 @@ class LoadedModels:
 
     async def _open_ensemble(self, spec: ModelSpec, folder: Path) -> Served:
         async with contextlib.AsyncExitStack() as held:
-            steps = [await held.enter_async_context(self._using(step.model)) for step in spec.steps]
+            steps = [await held.enter_async_context(self.using(step.model)) for step in spec.steps]
             return ServedEnsemble(spec, folder, steps, self._device.threads)
 
     async def finalize(self) -> None:

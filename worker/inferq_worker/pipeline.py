@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
-from inferq.specs import ModelSpec
 from inferq.tensors import Array, Tensors, fits, show_shape
 from inferq_models import embedding, images
 from inferq_worker.batcher import Batcher, Shape, Watch
@@ -39,7 +38,7 @@ class Pipeline:
         self.models = models
         self.isolation = Isolation(deployment)
         self.fetcher = Fetcher(deployment.settings, deployment.storage, cores)
-        self.decoder: Batcher[tuple[ModelSpec, Held], Tensors] = Batcher(
+        self.decoder: Batcher[tuple[Served, Held], Tensors] = Batcher(
             "decode", self._decode, Shape(cores, 8, 0.012), watch, together=False
         )
         self.decode_threads = self.model_threads = cores
@@ -70,12 +69,12 @@ class Pipeline:
         return self.fetcher.open(image.location, item, image.staged)
 
     async def compute(self, item: Item, held: Held, output: str | None) -> Array:
-        model = await self.models.acquire(item.delivery.model, item)
+        model = await self.models.acquire(item.delivery.model)
         try:
             spec, chosen = model.spec, model.spec.embedding_output(output)
 
             async def decode_and_run() -> Tensors:
-                return await model.run(item, await self.decoder.submit(item, (spec, held)), (chosen,))
+                return await model.run(item, await self.decoder.submit(item, (model, held)), (chosen,))
 
             if item.delivery.redelivered:  # It runs alone, so it needs no slot, and must not keep one while it waits.
                 results = await self.isolation.risky(item, decode_and_run)
@@ -104,10 +103,11 @@ class Pipeline:
         self.model_threads = model.threads
         item.delivery.backlog.costs[model.spec.ref] = model.cost + (extra and (self.decoder.row_seconds or extra))
 
-    def _decode(self, batch: list[tuple[ModelSpec, Held]]) -> list[Tensors]:
-        ((spec, held),) = batch
+    def _decode(self, batch: list[tuple[Served, Held]]) -> list[Tensors]:
+        ((model, held),) = batch
+        spec = model.spec
         assert spec.image
         if spec.image.preprocess is None:
             return [embedding.feed_file(spec, held.read())]
         pixels = images.pixels(held.read(), spec.image.preprocess, max_pixels=self._max_pixels, name=held.name)
-        return [embedding.feed(spec, pixels)]
+        return [{embedding.PIXELS: pixels[None]} if model.takes_pixels else embedding.feed(spec, pixels)]

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,18 +35,19 @@ def lanes(spec: ModelSpec, device: Device) -> tuple[Shape, Device]:
     rows = max(spec.max_batch, 1)
     if device.provider != "cpu":
         # One run copies its inputs while the other computes.
-        return Shape(2, rows, 0.1, spec.queue_delay), Device(device.provider, 1)
+        return Shape(2, rows, 0.1, spec.queue_delay), replace(device, threads=1)
     # On CPU a batch only saves per-call overhead. Runs side by side fill the cores better than one run's threads do,
     # and those threads still speed up a lone job. A slow model runs alone, since its working memory is large.
     threads = 1 if spec.trial_seconds < _QUICK else device.threads
     runs = 1 if spec.trial_seconds > _SLOW else device.threads
-    return Shape(runs, rows, 0.005, spec.queue_delay), Device("cpu", threads)
+    return Shape(runs, rows, 0.005, spec.queue_delay), replace(device, threads=threads)
 
 
 class Served(abc.ABC):
     """`folder` holds the version's own files."""
 
     batcher: Batcher[Any, Tensors] | None = None
+    takes_pixels = False
 
     def __init__(self, spec: ModelSpec, folder: Path, cores: int) -> None:
         self.spec = spec
@@ -97,6 +99,7 @@ class ServedGraph(Served):
         super().__init__(spec, folder, cores)
         self.batcher = Batcher("model", self._run_batch, shape, watch)
         self._runner = runner
+        self.takes_pixels = runner.takes_pixels
 
     async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         item.provider = self._runner.provider

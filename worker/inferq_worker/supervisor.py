@@ -24,9 +24,12 @@ from inferq_worker.pulse import HAND_BACK_SECONDS, HUNG, READY, REFUSED
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 120
+_LATE_SECONDS = 0.5
 _FAILED_STARTS = 3
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
+    # fp32 means fp32 in TensorRT too, which has no option for it.
+    "NVIDIA_TF32_OVERRIDE": "0",
     # The worker's own threads fill the cores; more from NumPy's BLAS would only compete with them.
     "OPENBLAS_NUM_THREADS": "1",
     # Left alone, glibc maps and unmaps every decoded image, and pays for the page faults each time.
@@ -51,24 +54,20 @@ class _Child:
             start_new_session=True,
         )
         os.close(writing)
-        self.heard = self.computed = time.monotonic()
+        self.heard = time.monotonic()
         self.ready = self.spoke = False
-        self._cpu = 0.0
 
     def listen(self) -> None:
         with contextlib.suppress(BlockingIOError):
             if said := os.read(self._pulse, 4096):
-                self.heard = self.computed = time.monotonic()
+                self.heard = time.monotonic()
                 self.spoke, self.ready = True, self.ready or READY in said
 
-    def is_computing(self) -> bool:
-        """Whether it has used the CPU since the last look, as a frozen process has not."""
-        with contextlib.suppress(psutil.Error):
-            before, self._cpu = self._cpu, sum(psutil.Process(self.process.pid).cpu_times()[:2])
-            if before and self._cpu - before > 0.05:
-                self.computed = time.monotonic()
-                return True
-        return False
+    def is_frozen(self) -> bool:
+        try:
+            return psutil.Process(self.process.pid).status() not in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
+        except psutil.Error:
+            return True
 
     def close(self) -> None:
         kill_group(self.process.pid)
@@ -144,17 +143,17 @@ class Supervisor:
                 if now - child.heard > _START_SECONDS:
                     return None
                 continue
-            silence, hung = now - child.heard, now - child.heard > settings.job_seconds + settings.lease_seconds / 5
-            if hung or now - child.computed > 3 * settings.lease_seconds:
+            silence = now - child.heard
+            if min(silence, now - vouched) < max(settings.lease_seconds / 10, _LATE_SECONDS):
+                continue
+            frozen, vouched, report = child.is_frozen(), now, assignment.report(child.process.pid)
+            if silence > (3 * settings.lease_seconds if frozen else settings.job_seconds + _LATE_SECONDS):
                 log.error("Worker %s has not answered for %.0f s.", assignment.name, silence)
-                report = assignment.report(child.process.pid).but(health="hung")
-                await _if_possible(leases.vouch(assignment.name, report))
-                return "hang" if hung and now - child.computed < settings.lease_seconds else "crash"
+                await _if_possible(leases.vouch(assignment.name, report.but(health="hung")))
+                return "crash" if frozen else "hang"
             # Native code that keeps the interpreter's lock silences a healthy worker. Its jobs must still run once.
-            if min(silence, now - vouched) > settings.lease_seconds / 10:
-                vouched = now
-                if child.is_computing():
-                    await _if_possible(leases.vouch(assignment.name, assignment.report(child.process.pid)))
+            if not frozen:
+                await _if_possible(leases.vouch(assignment.name, report))
         return None if status == 0 else "hang" if status == HUNG else "crash"
 
 

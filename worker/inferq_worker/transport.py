@@ -7,9 +7,9 @@ waits only for a bell, and lua/take.lua does the popping. Acknowledging and rede
 import json
 import os
 import time
-from collections.abc import Sequence
 from typing import Any, Protocol
 
+import kombu.transport
 from kombu.transport import redis as stock
 from redis import exceptions
 
@@ -26,7 +26,7 @@ class Intake(Protocol):
     """The worker, as the transport sees it."""
 
     name: str
-    pools: Sequence[str]
+    pools: tuple[str, ...]
     lease_seconds: float
     record_fields: str
 
@@ -55,6 +55,7 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
     QoS = _Unacknowledged
     _intake: Intake
     _primed = False
+    _deaf_until = 0.0
 
     def _brpop_start(self, timeout: float | None = None) -> None:
         intake = self._intake
@@ -111,6 +112,18 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
                 intake.refuse(taken, error)
         return bool(more)
 
+    def _subscribe(self) -> None:
+        if time.monotonic() > self._deaf_until:
+            super()._subscribe()
+
+    def _receive(self) -> bool:
+        try:
+            return bool(super()._receive())
+        except exceptions.OutOfMemoryError:
+            # A full Redis refuses new subscriptions. Remote control can wait; draining the queue cannot.
+            self._in_listen, self._deaf_until = None, time.monotonic() + 5
+            return False
+
     def _queue_bind(self, *args: Any) -> None:
         try:
             super()._queue_bind(*args)
@@ -119,8 +132,15 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
             return
 
 
-def leasing(intake: Intake, sentinel: bool) -> type:
-    """The transport class that feeds this worker."""
-    base = stock.SentinelTransport if sentinel else stock.Transport
-    bases = (_Leasing, stock.SentinelChannel) if sentinel else (_Leasing,)
-    return type("Transport", (base,), {"Channel": type("Channel", bases, {"_intake": intake})})
+def install(intake: Intake) -> None:
+    """Makes this process's Redis transports feed the worker.
+
+    They are replaced by scheme, since kombu looks the scheme up again whenever it fails over to another sentinel.
+    """
+    kinds = {
+        ("redis", "rediss"): (stock.Transport, (_Leasing,)),
+        ("sentinel",): (stock.SentinelTransport, (_Leasing, stock.SentinelChannel)),
+    }
+    for schemes, (base, channels) in kinds.items():
+        leasing = type("Transport", (base,), {"Channel": type("Channel", channels, {"_intake": intake})})
+        kombu.transport._transport_cache.update(dict.fromkeys(schemes, leasing))

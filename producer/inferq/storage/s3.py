@@ -115,7 +115,7 @@ class Storage:
 
     async def copy(self, source: str, uri: str) -> None:
         bucket, key = split_uri(source)
-        await self._call(source, lambda s3, _: s3.copy({"Bucket": bucket, "Key": key}, *split_uri(uri)))
+        await self._call(uri, lambda s3, at: s3.copy_object(**at, CopySource={"Bucket": bucket, "Key": key}))
 
     async def delete(self, uri: str) -> None:
         await self._call(uri, lambda s3, at: s3.delete_object(**at))

@@ -1,0 +1,202 @@
+"""Images a second, beside Daft, fastembed, textbook Celery and a bare ONNX Runtime loop."""
+
+import os
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+from rig import INFERQ, row, timed
+
+from inferq_models.runtime import ort
+from inferq_worker.devices import usable_cores
+
+SCALE = max(1, usable_cores() // 2)
+
+
+def urls(rig):
+    light = rig.model("light")
+    rig.embed(rig.listed(rig.urls(500)), "light")
+    rates = rig.medians(
+        ours=lambda: rig.embed(rig.listed(rig.urls(9000 * SCALE)), "light"),
+        daft=lambda: rig.peer("daft", light, rig.listed(rig.urls(2400 * SCALE)), 64),
+    )
+    yield row("Bulk, light model, URLs to MinIO", rates["ours"], "images/s", "Daft", rates["daft"], "≥ 2")
+
+
+def stages(rig):
+    """Where the CPU goes in the first benchmark, beside decoding alone."""
+    import simplejpeg
+
+    photos = [path.read_bytes() for path in (rig.folder / "photos").iterdir()]
+    photos = [data for data in photos if simplejpeg.is_jpeg(data)]
+    floor = min(timed(lambda: [simplejpeg.decode_jpeg(data).shape for data in photos]) for _ in range(3)) / len(photos)
+    rig.embed(rig.listed(rig.urls(500)), "light")
+
+    def used():
+        seconds = {}
+        for process in psutil.Process().children(recursive=True):
+            if process.pid in {worker.pid for worker in rig.q.workers()}:
+                for thread in process.threads():
+                    with open(f"/proc/{process.pid}/task/{thread.id}/comm") as file:  # noqa: PTH123
+                        name = file.read().strip()
+                    name = name if name in ("decode", "model") else "downloads, bookkeeping and writing parts"
+                    seconds[f"worker: {name}"] = (
+                        seconds.get(f"worker: {name}", 0) + thread.user_time + thread.system_time
+                    )
+            else:
+                name = "the origin" if "origin.py" in " ".join(process.cmdline()) else "Redis and MinIO"
+                seconds[name] = seconds.get(name, 0) + sum(process.cpu_times()[:2])
+        return seconds | {"the command, with its start": sum(os.times()[2:4])}
+
+    count, before = 12_000 * SCALE, used()
+    rig.embed(rig.listed(rig.urls(count)), "light")
+    for name, seconds in sorted(used().items(), reverse=True):
+        yield row(f"CPU per photo, {name}", (seconds - before.get(name, 0)) / count * 1000, "ms")
+    yield row("CPU per photo, JPEG decoding alone", floor * 1000, "ms")
+
+
+def folder(rig):
+    light = rig.model("light")
+    rates = rig.medians(
+        ours=lambda: rig.embed(rig.files(9000 * SCALE), "light", rig.out(local=True)),
+        fastembed=lambda: rig.peer("fastembed", light, rig.files(2400 * SCALE), 16),
+    )
+    yield row("Bulk, light model, local folder", rates["ours"], "images/s", "fastembed", rates["fastembed"], "≥ 2")
+
+
+def best_peer(rates):
+    return max(
+        ((name, rate) for name, rate in rates.items() if name[0].isupper() or name == "fastembed"), key=lambda e: e[1]
+    )
+
+
+def large(rig):
+    light, count = rig.model("light"), 240 * SCALE
+    rates = rig.medians(
+        ours=lambda: rig.embed(rig.files(2 * count, "large"), "light", rig.out(local=True)),
+        Daft=lambda: rig.peer("daft", light, rig.listed(rig.urls(count, "large")), 8),
+        fastembed=lambda: rig.peer("fastembed", light, rig.files(count, "large"), 8),
+    )
+    yield row("Bulk, light model, 12-megapixel JPEGs", rates["ours"], "images/s", *best_peer(rates), "≥ 3")
+
+
+def jobs(rig):
+    light, q, count = rig.model("light"), rig.q, 2000 * SCALE
+
+    def rate(submit):
+        some = rig.urls(count)
+        started = time.perf_counter()
+        submitted = submit(some)
+        for job in q.as_completed(submitted):
+            job.result()
+        seconds = time.perf_counter() - started
+        assert not any(job.status().reused for job in submitted[::20])
+        return count / seconds
+
+    q.embed(rig.urls(1)[0], "light").result()
+    rates = rig.medians(
+        single=lambda: rate(lambda some: [q.embed(url, "light") for url in some]),
+        many=lambda: rate(lambda some: q.embed_many(some, "light")),
+        celery=lambda: rig.peer("celery", "embed", light, rig.listed(rig.urls(count // 3))),
+    )
+    for name, call in (("single", "`embed`"), ("many", "`embed_many`")):
+        work = f"One job and one `.npy` per image, by {call}"
+        yield row(work, rates[name], "images/s", "textbook Celery", rates["celery"], "≥ 2.5")
+
+
+def bare_loop(path, count):
+    """The better of one run on all cores, and one run on each."""
+    tensor, rates = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8), []
+    for threads, runs in ((usable_cores(), 1), (1, usable_cores())):
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        feeds = [{session.get_inputs()[0].name: tensor}] * count
+        with ThreadPoolExecutor(runs) as pool:
+            list(pool.map(session.run, [None] * runs, feeds))
+            started = time.perf_counter()
+            list(pool.map(session.run, [None] * count, feeds))
+            rates.append(count / (time.perf_counter() - started))
+    return max(rates)
+
+
+def dinov2(rig):
+    path, count = rig.model("dinov2-small"), 100 * SCALE
+    rig.hire()
+    rig.embed(rig.listed(rig.urls(2 * count)), "dinov2-small")
+    peak = max(peak_memory(process) for process in rig.worker_processes())
+    reduced = "dinov2-small-" + ("int8" if rig.q.workers()[0].device == "cpu" else "fp16")
+    rig.embed(rig.listed(rig.urls(20)), reduced)
+    rates = rig.medians(
+        fp32=lambda: rig.embed(rig.listed(rig.urls(3 * count)), "dinov2-small"),
+        bare=lambda: bare_loop(path, count),
+        reduced=lambda: rig.embed(rig.listed(rig.urls(6 * count)), reduced),
+        Daft=lambda: rig.peer("daft", path, rig.listed(rig.urls(2 * count)), 10),
+        fastembed=lambda: rig.peer("fastembed", path, rig.files(count + 20), 1),
+        Celery=lambda: rig.peer("celery", "embed", path, rig.listed(rig.urls(count))),
+    )
+    yield row("dinov2-small fp32", rates["fp32"], "images/s", *best_peer(rates), "≥ 1")
+    yield row("dinov2-small fp32", rates["fp32"], "images/s", "bare ONNX Runtime loop on CPU", rates["bare"], "≥ 0.95")
+    name, theirs = best_peer(rates)
+    yield row(reduced, rates["reduced"], "images/s", f"{name}, fp32", theirs, "≥ 2.7")
+    yield row(reduced, rates["reduced"], "images/s", "inferq, fp32", rates["fp32"], "≥ 2.7")
+    yield row("Peak memory of a worker with dinov2-small, in a bulk run", peak / 1e6, "MB", target="< 700 MB")
+
+
+def peak_memory(process):
+    with open(f"/proc/{process.pid}/status") as file:  # noqa: PTH123
+        return next(int(line.split()[1]) * 1024 for line in file if line.startswith("VmHWM"))
+
+
+def scaling(rig):
+    rig.model("dinov2-small")
+    rig.dismiss()
+
+    def rate(count):
+        cores = sorted(os.sched_getaffinity(0))[:count]
+        command = (INFERQ, "worker", "--cpu")
+        workers = [
+            rig.spawn("/usr/bin/env", "taskset", "-c", core, *command, env=rig.env, stderr=subprocess.DEVNULL)
+            for core in cores
+        ]
+        while len(rig.q.workers()) < count:
+            time.sleep(0.1)
+        while not all(worker.models for worker in rig.q.workers()):
+            for job in rig.q.embed_many(rig.urls(24), "dinov2-small"):
+                job.result()
+        try:
+            return rig.embed(rig.listed(rig.urls(240 * count)), "dinov2-small")
+        finally:
+            for worker in workers:
+                worker.terminate()
+                worker.wait()
+
+    rates = rig.medians(two=lambda: rate(2), one=lambda: rate(1))
+    rig.hire()
+    yield row(
+        "dinov2-small, two workers held to one core each",
+        rates["two"],
+        "images/s",
+        "one worker",
+        rates["one"],
+        "≥ 1.85",
+    )
+
+
+def cold_start(rig):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("INFERQ_")}
+    env["INFERQ_HOME"] = str(rig.folder / "cold")
+
+    def embed():
+        # New bytes each time, or the stored embedding would be reused.
+        (photo := rig.folder / "one.jpg").write_bytes((rig.folder / "photos/0000.jpg").read_bytes() + os.urandom(8))
+        subprocess.run([INFERQ, "embed", photo, "-o", rig.folder / "x.npy"], env=env, check=True, capture_output=True)
+
+    embed()
+    seconds = rig.medians(
+        embed=lambda: timed(embed), help=lambda: timed(lambda: subprocess.run([INFERQ, "--help"], capture_output=True))
+    )
+    yield row("`inferq embed one.jpg -o x.npy` from a stopped stack", seconds["embed"], "s", target="< 5 s")
+    yield row("`inferq --help`", seconds["help"], "s")

@@ -1,0 +1,52 @@
+"""Runs the benchmarks, each beside its peer, and prints a Markdown table. Linux only."""
+
+import argparse
+import json
+from pathlib import Path
+
+import bulk
+import images
+import soak
+import tensors
+from rig import Rig
+
+BENCHMARKS = {
+    each.__name__: each
+    for each in (
+        *(images.urls, images.stages, images.folder, images.large, images.jobs, images.dinov2, images.scaling),
+        *(images.cold_start, tensors.tiny, tensors.durability, tensors.upload),
+        *(bulk.long_lists, bulk.slow_network, bulk.sharing, bulk.resume, soak.soak, soak.records),
+    )
+}
+
+
+def figure(value):
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def line(row):
+    peer = f"{row['peer']}: {figure(row['theirs'])}" if row["peer"] else ""
+    ratio = f"{row['ours'] / row['theirs']:.2f}" if row["peer"] else ""
+    return f"| {row['work']} | {figure(row['ours'])} {row['unit']} | {peer} | {ratio} | {row['target'] or ''} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
+    parser.add_argument("--peers", type=Path, required=True, help="the Python that has peers.txt installed")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--json", type=Path, help="add each result to this file, as a line of JSON")
+    options = parser.parse_args()
+    print("| Work | inferq | Beside | Ratio | Target |\n|---|---|---|---|---|")
+    with Rig(options.photos, options.peers.absolute(), options.rounds) as rig:
+        for name in options.only:
+            for row in BENCHMARKS[name](rig):
+                print(line(row), flush=True)
+                if options.json:
+                    with options.json.open("a") as file:
+                        print(json.dumps(row), file=file)
+
+
+if __name__ == "__main__":
+    main()

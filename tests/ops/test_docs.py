@@ -1,0 +1,85 @@
+"""The manual's examples run, and its tables and links are whole."""
+
+import re
+import shlex
+import subprocess
+import sys
+import typing
+from pathlib import Path
+
+import pytest
+
+from inferq import Settings
+from inferq.errors import Code
+from inferq_ops.stack import LocalStack
+from tests.support import graphs
+from tests.support.pictures import picture
+from tests.support.processes import Command
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def test_the_examples_run_in_an_empty_home(origin, tmp_path, home):
+    (tmp_path / "photos").mkdir()
+    for seed, name in enumerate(("cat.jpg", "dog.jpg", "photos/a.jpg")):
+        origin.add(f"/{name}", picture(seed, kind="JPEG"))
+        (tmp_path / name).write_bytes(picture(seed, kind="JPEG"))
+    (tmp_path / "urls.txt").write_text(f"{origin.base}/dog.jpg\n")
+    graphs.save(tmp_path / "ranker.onnx", "g (float[N,4] x) => (float[N,4] logits) { logits = Neg(x) }")
+    program = "\n".join(
+        [*blocks("README.md", "python"), *blocks("docs/client.md", "python"), "test_thumbnails_embed(q)"]
+    )
+    cli = Command(INFERQ_HOME=home, INFERQ_FETCH_ALLOW="127.0.0.1")
+    for line in blocks("docs/start.md", "sh")[0].splitlines():
+        cli(*shlex.split(line)[1:], cwd=tmp_path)
+    with LocalStack(home=home, fetch_allow=["127.0.0.1"]):
+        command = [sys.executable, "-c", program.replace("https://example.org", origin.base)]
+        done = subprocess.run(command, env=cli.env, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("(384,)") == 3
+    assert (tmp_path / "backup/ranker.tar.gz").exists()
+
+
+def test_every_command_line_in_the_manual_parses():
+    import typer
+
+    from inferq_ops.cli import app
+
+    lines = [
+        line
+        for page in PAGES
+        for block in blocks(page, "(?:sh|bash|console)")
+        for line in block.replace("\\\n", " ").splitlines()
+    ]
+    calls = [
+        words[words.index("inferq") + 1 :] for line in lines if "inferq" in (words := shlex.split(line, comments=True))
+    ]
+    assert len(calls) > 15
+    for words in calls:
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command, words = command.commands[words[0]], words[1:]
+        known = {name for parameter in command.params for name in parameter.opts}
+        assert {word for word in words if re.match(r"--?[a-z]", word)} <= known, words
+
+
+def test_every_setting_and_error_code_is_described():
+    described = (ROOT / "docs/settings.md").read_text()
+    for name in Settings.model_fields:
+        assert f"`{'' if name.startswith('aws_') else 'INFERQ_'}{name.upper()}`" in described
+    assert all(f"`{code}`" in (ROOT / "docs/client.md").read_text() for code in typing.get_args(Code))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor

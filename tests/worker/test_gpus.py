@@ -1,0 +1,152 @@
+"""GPU workers, with stand-ins for NVML and CUDA. Those marked `gpu` need the real thing."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from inferq import Client
+from inferq_models import builders, embedding
+from inferq_models.feeder import FeedingRunner
+from inferq_models.runner import Device, OnnxRunner
+from inferq_worker import devices, gpus
+from tests.support import graphs
+from tests.support.pictures import cosine, picture
+from tests.support.processes import until
+
+STANDINS = Path(__file__).with_name("standins")
+FIRST, SECOND = "GPU-aaaaaaaa-0000-0000-0000-000000000000", "GPU-bbbbbbbb-1111-1111-1111-111111111111"
+without_gpu = pytest.mark.skipif(bool(gpus.driver()), reason="needs a machine without a GPU")
+
+# Listed for CUDAExecutionProvider, in float and float16 at opset 17, in ONNX Runtime's docs/OperatorKernels.md.
+CUDA_KERNELS = {
+    *("Add", "Cast", "Concat", "Conv", "ConvTranspose", "Cos", "Div", "Equal", "LayerNormalization", "MatMul", "Max"),
+    *("Mul", "Pad", "ReduceMax", "Relu", "Reshape", "Resize", "Sin", "Slice", "Softmax", "Split", "Sub", "Transpose"),
+    *("Identity", "Unsqueeze", "FastGelu", "Gelu", "MultiHeadAttention", "QuickGelu"),
+}
+
+
+@pytest.fixture
+def start(cli, stack, tmp_path):
+    """Starts `inferq worker` on stand-in GPUs, for a pool of its own. Answers a client and the workers' reports."""
+    pool = f"gpu-{os.urandom(4).hex()}"
+    with Client(stack.settings, pool=pool) as client:
+
+        def reports():
+            return [worker for worker in client.workers() if worker.pools == (pool,)]
+
+        def run(*options, count, **env):
+            env |= {"PYTHONPATH": f"{STANDINS}/nvml:{STANDINS}/cuda", "STANDIN": str(tmp_path)}
+            supervisor = cli.start("worker", "--pool", pool, *options, env=env)
+            until(lambda: len(reports()) == count, 60)
+            supervisors.append(supervisor)
+            return client, reports
+
+        supervisors = []
+        yield run
+        for supervisor in supervisors:
+            supervisor.terminate()
+            supervisor.wait(30)
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "pinned"),
+    [
+        (["--workers", "2"], {}, {"gpu0": FIRST, "gpu1": SECOND}),
+        (["--workers", "1", "--gpus", "1"], {}, {"gpu1": SECOND}),
+        (["--workers", "1"], {"CUDA_VISIBLE_DEVICES": "GPU-bbbb"}, {"gpu1": SECOND}),
+        (["--workers", "1", "--cpu"], {}, {"cpu": ""}),
+    ],
+)
+def test_each_process_is_pinned_named_and_given_its_cores(start, options, env, pinned):
+    _, reports = start(*options, count=len(pinned), **env)
+    found = {w.name.partition("-")[0]: psutil.Process(w.pid).environ()["CUDA_VISIBLE_DEVICES"] for w in reports()}
+    assert found == pinned
+    assert sum(worker.cores for worker in reports()) == max(devices.usable_cores(), len(pinned))
+
+
+def test_sixteen_cores_feed_a_gpu_through_several_processes(monkeypatch):
+    monkeypatch.setattr(devices, "usable_cores", lambda: 32)
+    monkeypatch.setattr(gpus, "visible", lambda: [gpus.Gpu(0, FIRST, "A", 1000), gpus.Gpu(1, SECOND, "A", 1000)])
+    plan = devices.plan(None, ["default"])
+    assert [(each.gpu, each.cores, each.gpu_bytes) for each in plan] == [(FIRST, 4, 212), (SECOND, 4, 212)] * 4
+
+
+def test_the_gpu_path_gives_right_results_and_survives_a_fatal_error(start, tmp_path):
+    q, reports = start("--gpus", "1", "--workers", "1", count=1)
+    jobs = q.embed_many([picture(seed) for seed in range(45)], "light", reuse=False)
+    for seed, job in enumerate(jobs):
+        assert cosine(job.result(60), graphs.light_embedding(picture(seed))) > 0.999
+    assert {(job.status().device, job.status().provider) for job in jobs} == {("cuda:1", "CUDAExecutionProvider")}
+    asked = [json.loads(line)["CUDAExecutionProvider"] for line in (tmp_path / "sessions").read_text().splitlines()]
+    assert {(each["use_tf32"], each["gpu_mem_limit"]) for each in asked} == {("0", str(int(0.85 * 16e9)))}
+
+    (before,) = reports()
+    assert before.device_memory_bytes == 10**9
+    (tmp_path / f"broken-{before.pid}").touch()
+    status = q.embed(picture(1), "light", reuse=False).wait(60)
+    assert (status.state, status.attempts) == ("succeeded", 2)
+    assert [worker.pid != before.pid for worker in reports()] == [True]
+
+
+def test_tensorrt_engines_are_cached_apart_for_each_model(start, tmp_path):
+    q, _ = start("--tensorrt", "--gpus", "0", "--workers", "1", count=1)
+    assert q.embed(picture(1), "light", reuse=False).wait(60).provider == "TensorrtExecutionProvider"
+    q.infer("add-sub", {"a": [[1] * 16], "b": [[1] * 16]}).result(60)
+    asked = [
+        json.loads(line).get("TensorrtExecutionProvider") for line in (tmp_path / "sessions").read_text().splitlines()
+    ]
+    caches = [each["trt_engine_cache_path"] for each in asked if each and "trt_engine_cache_path" in each]
+    assert len(set(caches)) == len(caches) == 2
+
+
+@without_gpu
+def test_a_worker_refuses_to_start_if_cuda_does_not_load(cli):
+    """The ONNX Runtime here is the real GPU wheel, which would carry on with the CPU."""
+    refused = cli("worker", env={"PYTHONPATH": str(STANDINS / "nvml")}, status=1, timeout=90).stderr
+    assert re.search(r"CUDA does not work here\. .*(does not load|has no CUDA).*Install|install", refused)
+    assert "--cpu" in refused
+
+
+@without_gpu
+def test_a_gpu_that_is_not_there_is_named(cli):
+    assert "no NVIDIA driver" in cli("worker", "--gpus", "0", status=1).stderr
+    nvml = {"PYTHONPATH": str(STANDINS / "nvml")}
+    assert "the GPUs here are 0 (GPU-aaaa" in cli("worker", "--gpus", "2", env=nvml, status=1).stderr
+    assert "here are 1 (" in cli("worker", "--gpus", "0", env=nvml | {"CUDA_VISIBLE_DEVICES": "1"}, status=1).stderr
+    assert "names '7'" in cli("worker", env=nvml | {"CUDA_VISIBLE_DEVICES": "7"}, status=1).stderr
+
+
+def test_the_builders_emit_only_operators_that_cuda_has():
+    sources = "".join(path.read_text() for path in Path(builders.__file__).parent.glob("*.py"))
+    emitted = set(re.findall(r'\b(?:graph|self|make_node|_node)\(\s*"([A-Z]\w+)"', sources))
+    assert {"MatMul", "MultiHeadAttention", "ConvTranspose"} <= emitted <= CUDA_KERNELS
+
+
+def compare(q, name, folder, device):
+    """The lowest cosine between the CPU's plain path and the feeding path on `device`, over several batch sizes."""
+    spec = q.models.get(name)
+    folder = q.models.download(name, folder, extract=True) / str(spec.version)
+    plain, feeding = OnnxRunner(spec, folder, Device()), FeedingRunner(spec, folder, device)
+    pixels = np.random.default_rng(0).integers(0, 256, (7, *spec.image.preprocess.fixed_size, 3), np.uint8)
+    expected = [plain.run(embedding.feed(spec, each), ["embedding"])["embedding"] for each in pixels]
+    batches = [feeding.run({embedding.PIXELS: pixels[:rows]}, ["embedding"])["embedding"] for rows in (7, 1, 3, 5)]
+    assert list(map(len, batches)) == [7, 1, 3, 5]
+    return min(cosine(got, want) for batch in batches for got, want in zip(batch, expected, strict=False))
+
+
+def test_padding_and_normalising_on_the_device_change_no_result(q, tmp_path):
+    assert compare(q, "light", tmp_path, Device()) > 0.99999
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not gpus.driver(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize(("precision", "least"), [("fp32", 0.99999), ("fp16", 0.999)])
+def test_cuda_agrees_with_the_cpu(q, tmp_path, precision, least):
+    added = q.models.upload("on-gpu", "hf:facebook/dinov2-small", precision=precision).result(600)
+    assert compare(q, added.ref, tmp_path, Device("cuda")) > least
+    assert q.embed(picture(1), added.ref, reuse=False).wait(120).provider == "CUDAExecutionProvider"
