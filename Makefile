@@ -8,7 +8,7 @@ export DO_NOT_TRACK := 1
 
 # $(call environment,FOLDER,ARGUMENTS) makes a virtual environment, with uv if it is there and pip otherwise.
 ifneq ($(shell command -v uv),)
-environment = uv venv --quiet --allow-existing --python '>=3.11' $(1) && uv pip install --quiet --python $(1) $(2)
+environment = uv venv --quiet --allow-existing --python '>=3.11' $(1) && uv pip install --quiet --compile-bytecode --python $(1) $(2)
 else
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet $(2)
 endif
@@ -18,6 +18,7 @@ endif
 .venv/.ready: pyproject.toml $(PINS)
 	@echo "Setting up .venv, once."
 	$(call environment,.venv,-c $(PINS) -e '.[dev$(GPU)]')
+	@$(BIN)/python -m compileall -q producer/inferq producer/inferq_gateway models/inferq_models worker ops/inferq_ops
 	@touch $@
 
 # Always pip, which heeds a locally configured CPU build of torch.

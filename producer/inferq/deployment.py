@@ -34,9 +34,9 @@ class Deployment:
         self.leases = Leases(self.link)
         self.runs = RunStore(self.link)
         self.catalog = Catalog(self.link, self.storage, self.layout)
-        self.submitter = Submitter(self.link, self.jobs)
         self._prefix = os.urandom(4).hex()
         self.watcher = Watcher(self.link, self.jobs, self._prefix)
+        self.submitter = Submitter(self.link, self.jobs, self.watcher)
 
     def new_id(self, idempotency_key: str | None = None) -> str:
         """An id in the form of a UUID. The same idempotency key always gives the same one."""

@@ -36,8 +36,8 @@ def assert_right(jobs, seeds, seconds=60):
 
 async def take_and_vanish(deployment, seconds):
     """Pops a message as a worker does that is killed in the same instant."""
-    fields = {"pools": ["default"], "jobs": True, "shards": True, "worker": '"worker":"ghost"'}
-    return await deployment.link.run("take", lease="ghost/1", seconds=seconds, **fields)
+    fields = {"pools": ["default"], "jobs": 1, "shards": True, "worker": '"worker":"ghost"'}
+    return await deployment.link.run("take", lease="ghost/", seconds=seconds, **fields)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -112,7 +112,7 @@ def test_a_freeze_between_the_lease_check_and_the_write_overwrites_nothing(q, st
 
         deployment.leases.holds = frozen_after_the_last_check
         delivery = Delivery(
-            deployment, Backlog(1, print), Taken("ghost/1", 0, [], "", 0), "", "embed", "light:1", [], {}
+            deployment, Backlog(1, print), Taken("ghost/0", 0, [], "", 0), "", "embed", "light:1", [], {}
         )
         with pytest.raises(Abandoned):
             await delivery.put(uri, b"stale", work=job.id)

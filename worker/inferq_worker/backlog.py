@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from inferq_worker.delivery import Delivery
 
-_SECONDS_PER_CORE = {False: 0.15, True: 0.3}  # of work in hand, for jobs and for bulk rows
+_SECONDS_PER_CORE = {False: 0.2, True: 0.6}  # of work in hand, for jobs and for bulk rows
 _UNKNOWN_COST = 0.1
+_JOBS_AT_ONCE = 32
 _MOST_JOBS = 10_000
 _MOST_JOB_BYTES = 128 << 20
 _UNSAVED_ROWS_PER_CORE = 1000
@@ -19,7 +20,9 @@ _LARGEST_SHARD = 500
 
 
 class Room(NamedTuple):
-    jobs: bool
+    """For how many jobs there is room, and whether there is for a shard."""
+
+    jobs: int
     shards: bool
 
 
@@ -34,7 +37,7 @@ class Backlog:
         self._wake = wake
         self._lock = threading.Lock()
         self._active: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
-        self._told = Room(True, True)
+        self._told = Room(1, True)
         self._totals: Counter[str] = Counter()
         self.costs: dict[str, float] = {}
         """Core-seconds per item, by model."""
@@ -50,12 +53,20 @@ class Backlog:
         jobs = totals["jobs"] < _MOST_JOBS and totals["bytes"] < _MOST_JOB_BYTES
         rows = totals["unsaved"] + _LARGEST_SHARD <= _UNSAVED_ROWS_PER_CORE * self._cores
         shards = rows and not totals["opening"]
-        return Room(not self.closed and jobs and self._hungry(False), not self.closed and shards and self._hungry(True))
+        if self.closed:
+            return Room(0, False)
+        # What is waiting may be for the slowest model that this worker knows.
+        dearest = max(self.costs.values(), default=_UNKNOWN_COST)
+        count = min(max(int(self._spare(False) / dearest), 1), _JOBS_AT_ONCE) if jobs and self._hungry(False) else 0
+        return Room(count, shards and self._hungry(True))
+
+    def _spare(self, bulk: bool) -> float:
+        held = sum(count * self.costs.get(model, _UNKNOWN_COST) for model, count in self._active[bulk].items())
+        return _SECONDS_PER_CORE[bulk] * self._cores - held
 
     def _hungry(self, bulk: bool) -> bool:
-        active = self._active[bulk]
-        seconds = sum(count * self.costs.get(model, _UNKNOWN_COST) for model, count in active.items())
-        return active.total() <= self._cores or seconds < _SECONDS_PER_CORE[bulk] * self._cores
+        """Not as soon as there is any room: taking a few messages at a time costs less than taking each."""
+        return self._active[bulk].total() <= self._cores or self._spare(bulk) > _SECONDS_PER_CORE[bulk] * self._cores / 4
 
     @property
     def wants_jobs(self) -> bool:
@@ -85,7 +96,7 @@ class Backlog:
 
     def _offer(self) -> None:
         room = self._room()
-        if room.jobs > self._told.jobs or room.shards > self._told.shards:
+        if (room.jobs and not self._told.jobs) or room.shards > self._told.shards:
             self._told = room
             self._wake()
 

@@ -132,7 +132,7 @@ class Batcher(Generic[P, R]):
             if self._together:
                 answers = self._run(batch) if batch else []
             else:
-                answers = [answer for entry in batch for answer in self._run([entry])]
+                answers = self._run_each(batch)
             self._loop.call_soon_threadsafe(_answer, batch, answers)
             del batch, answers
 
@@ -164,6 +164,21 @@ class Batcher(Generic[P, R]):
                     self._changed.notify()
                 return batch
         return None
+
+    def _run_each(self, batch: list[_Entry[P, R]]) -> list[R | Exception]:
+        """Puts the rest of the batch back if a job is waiting behind it, or if it turns out slow."""
+        answers: list[R | Exception] = []
+        deadline = time.monotonic() + self.shape.seconds
+        for entry in batch:
+            if answers and ((entry.item.delivery.bulk and self._queues[0]) or time.monotonic() > deadline):
+                with self._changed:
+                    queue = self._queues[entry.item.delivery.bulk].setdefault(None, deque())
+                    queue.extendleft(reversed(batch[len(answers) :]))
+                    self._changed.notify()
+                del batch[len(answers) :]
+                break
+            answers += self._run([entry])
+        return answers
 
     def _run(self, batch: list[_Entry[P, R]]) -> list[R | Exception]:
         rows, started = sum(entry.rows for entry in batch), time.perf_counter()

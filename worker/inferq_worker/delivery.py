@@ -43,6 +43,7 @@ class Delivery:
     def __post_init__(self) -> None:
         self.lease = self.taken.lease
         self.part = self.taken.part
+        self.unended = set(self.requests)
         self.redelivered = bool(self.history)
         self._opening = self.bulk = self.kind == "shard"
         # Counted at once, on Celery's thread, which is about to ask whether there is room for another.

@@ -36,7 +36,7 @@ class Handlers:
     def _finish(self, delivery: Delivery) -> None:
         del self.tasks[delivery]
         delivery.close()
-        if delivery not in self.left_to_blame:
+        if (delivery.unended or not delivery.requests) and delivery not in self.left_to_blame:
             self._context.leases.settle(delivery.lease)
 
     async def _await_model(self, delivery: Delivery) -> bool:
@@ -112,7 +112,11 @@ class Handlers:
         )
         failed = outcome if isinstance(outcome, InferqError) else None
         request = delivery.requests[item.id] if failed else None
-        if await context.leases.settle(Ending(delivery.lease, item.id, state, head, request)) and failed:
+        counted = context.leases.settle(Ending(delivery.lease, item.id, state, head, request))
+        delivery.unended.discard(item.id)
+        if not delivery.unended:  # In the same script, which saves Redis an fsync.
+            context.leases.settle(delivery.lease)
+        if await counted and failed:
             log.warning("Job %s failed with %s: %s", item.id, failed.code, failed, extra={"job": item.id})
             self._events.failed(delivery, item.id, failed)
 

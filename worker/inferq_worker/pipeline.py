@@ -1,9 +1,10 @@
 """The stages that every item goes through, whether it is a job or a bulk row: fetch, decode, batch, run."""
 
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
@@ -31,6 +32,15 @@ class Remote:
     staged: str | None = None
 
 
+class _Decoding(NamedTuple):
+    """With an `output`, the decoding thread runs the model too."""
+
+    item: Item
+    model: Served
+    held: Held
+    output: str | None = None
+
+
 class Pipeline:
     def __init__(self, deployment: Deployment, models: LoadedModels, cores: int, watch: Watch, stats: Stats) -> None:
         self._max_pixels = deployment.settings.max_image_pixels
@@ -38,10 +48,12 @@ class Pipeline:
         self.models = models
         self.isolation = Isolation(deployment)
         self.fetcher = Fetcher(deployment.settings, deployment.storage, cores)
-        self.decoder: Batcher[tuple[Served, Held], Tensors] = Batcher(
-            "decode", self._decode, Shape(cores, 8, 0.012), watch, together=False
+        # Spare threads keep the cores decoding while others wait for the interpreter's lock.
+        self.decode_threads = self.model_threads = 2 * cores if cores > 1 else 1
+        self._cores = cores
+        self.decoder: Batcher[_Decoding, Tensors] = Batcher(
+            "decode", self._decode, Shape(self.decode_threads, 24, 0.1), watch, together=False
         )
-        self.decode_threads = self.model_threads = cores
 
     async def process(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
         """Runs all that one item needs: counted in the backlog, watched for crashes, and tallied."""
@@ -74,7 +86,10 @@ class Pipeline:
             spec, chosen = model.spec, model.spec.embedding_output(output)
 
             async def decode_and_run() -> Tensors:
-                return await model.run(item, await self.decoder.submit(item, (model, held)), (chosen,))
+                # A quick CPU model takes a bulk row straight after its decoding, while the pixels are in the cache.
+                if item.delivery.bulk and model.run_here:
+                    return await self.decoder.submit(item, _Decoding(item, model, held, chosen))
+                return await model.run(item, await self.decoder.submit(item, _Decoding(item, model, held)), (chosen,))
 
             if item.delivery.redelivered:  # It runs alone, so it needs no slot, and must not keep one while it waits.
                 results = await self.isolation.risky(item, decode_and_run)
@@ -100,14 +115,23 @@ class Pipeline:
         return results
 
     def _learn(self, item: Item, model: Served, extra: float) -> None:
-        self.model_threads = model.threads
-        item.delivery.backlog.costs[model.spec.ref] = model.cost + (extra and (self.decoder.row_seconds or extra))
+        self.model_threads = self.decode_threads if model.run_here else model.threads
+        decoding = extra and (self.decoder.row_seconds or extra) * self._cores / self.decode_threads
+        item.delivery.backlog.costs[model.spec.ref] = model.cost + decoding
 
-    def _decode(self, batch: list[tuple[Served, Held]]) -> list[Tensors]:
-        ((model, held),) = batch
+    def _decode(self, batch: list[_Decoding]) -> list[Tensors]:
+        ((item, model, held, output),) = batch
         spec = model.spec
         assert spec.image
         if spec.image.preprocess is None:
             return [embedding.feed_file(spec, held.read())]
         pixels = images.pixels(held.read(), spec.image.preprocess, max_pixels=self._max_pixels, name=held.name)
-        return [{embedding.PIXELS: pixels[None]} if model.takes_pixels else embedding.feed(spec, pixels)]
+        inputs = {embedding.PIXELS: pixels[None]} if model.takes_pixels else embedding.feed(spec, pixels)
+        if output is None or model.run_here is None:
+            return [inputs]
+        started = time.perf_counter()
+        results = model.run_here(inputs, (output,))
+        seconds = time.perf_counter() - started
+        item.spent("model", seconds)
+        item.spent("decode", -seconds)  # The batcher books the whole call as decoding.
+        return [results]

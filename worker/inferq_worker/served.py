@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,6 +48,8 @@ class Served(abc.ABC):
 
     batcher: Batcher[Any, Tensors] | None = None
     takes_pixels = False
+    run_here: Callable[[Tensors, Sequence[str]], Tensors] | None = None
+    """Runs the model on the calling thread, where that costs less than handing the input to the batcher."""
 
     def __init__(self, spec: ModelSpec, folder: Path, cores: int) -> None:
         self.spec = spec
@@ -79,7 +81,8 @@ class Served(abc.ABC):
         return max(seconds * self._cores / self.threads, self._row_bytes * _SECONDS_PER_BYTE, 2e-4)
 
     def _ready_limit(self) -> float:
-        return max(self.threads + self._cores, min(4 * self.threads * self.rows, _READY_BYTES / self._row_bytes))
+        wanted = 80 * self._cores if self.run_here else 4 * self.threads * self.rows
+        return max(self.threads + self._cores, min(wanted, _READY_BYTES / self._row_bytes))
 
     def _rows_of(self, inputs: Tensors) -> int:
         return len(next(iter(inputs.values()))) if self.spec.max_batch and inputs else 1
@@ -100,6 +103,8 @@ class ServedGraph(Served):
         self.batcher = Batcher("model", self._run_batch, shape, watch)
         self._runner = runner
         self.takes_pixels = runner.takes_pixels
+        if runner.device.provider == "cpu" and spec.trial_seconds < _QUICK:
+            self.run_here = runner.run
 
     async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         item.provider = self._runner.provider
@@ -125,6 +130,7 @@ class ServedGraph(Served):
 
     def close(self) -> None:
         self.batcher.close()
+        self.run_here = None
         del self._runner
 
 

@@ -58,59 +58,52 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
     _deaf_until = 0.0
 
     def _brpop_start(self, timeout: float | None = None) -> None:
-        intake = self._intake
-        wanted = [kind for kind, has_room in intake.room()._asdict().items() if has_room]
-        bells = [f"worker:{intake.name}", *(f"{kind}:{pool}" for kind in wanted for pool in intake.pools)]
-        self._in_poll, self._brpop_sent_at = self.client.connection, time.monotonic()
-        # The bells of waiting messages may have expired, so the first look is taken at once.
-        seconds, self._primed = 1 if self._primed else 0.001, True
-        self.client.connection.send_command("BRPOP", *(keys.BELL + bell for bell in bells), seconds)
-
-    def _brpop_read(self, **options: Any) -> bool:
-        try:
-            self.client.parse_response(self.client.connection, "BRPOP", **options)
-            for _ in range(0 if self._closing else 64):
-                if not self._take():
-                    break
-        except exceptions.ResponseError as error:
-            # A master that became a replica says so only in its replies. Connecting again finds the new one.
-            self.client.connection.disconnect()
-            raise exceptions.ConnectionError(str(error)) from error
-        except self.connection_errors:
-            self.client.connection.disconnect()
-            raise
-        finally:
-            self._in_poll = None
-        return True
-
-    def _take(self) -> bool:
-        """Answers whether more is waiting that this worker had room for."""
-        intake, code = self._intake, script("take")
-        lease = f"{intake.name}/{os.urandom(8).hex()}"
+        """Sends the wait for a bell and, behind it, the take, which Redis runs the moment that the wait ends."""
+        intake, code, connection = self._intake, script("take"), self.client.connection
+        room = intake.room()._asdict()
+        bells = [f"worker:{intake.name}", *(f"{kind}:{pool}" for kind in room if room[kind] for pool in intake.pools)]
         packed = arguments(
-            lease=lease,
+            lease=f"{intake.name}/{os.urandom(8).hex()}-",
             pools=intake.pools,
             seconds=intake.lease_seconds,
             worker=intake.record_fields,
-            **intake.room()._asdict(),
+            **room,
         )
+        # A new connection may find the script unknown, and the bells of waiting messages expired.
+        wait = ("BRPOP", *(keys.BELL + bell for bell in bells), 1) if self._primed else ("PING",)
+        take = ("EVALSHA", code.sha) if self._primed else ("EVAL", code.text)
+        self._in_poll, self._brpop_sent_at, self._primed = connection, time.monotonic(), True
+        connection.send_packed_command(connection.pack_commands([wait, (*take, 0, packed)]))
+
+    def _brpop_read(self, **options: Any) -> bool:
+        connection = self.client.connection
         try:
-            more, *found = self.client.evalsha(code.sha, 0, packed)
-        except exceptions.NoScriptError:
-            more, *found = self.client.eval(code.text, 0, packed)
-        if found:
-            now, pool, text, jobs, part = found
-            taken = Taken(
-                lease, float(now), jobs.decode(errors="replace").split(), part.decode(errors="replace"), len(text)
-            )
-            try:
-                message = json.loads(text)
-                intake.check(message)
-                message["properties"][TAKEN] = taken
-                self.connection._deliver(message, keys.QUEUE + pool.decode())
-            except Exception as error:
-                intake.refuse(taken, error)
-        return bool(more)
+            connection.read_response()
+            now, leased = connection.read_response()
+        except exceptions.ResponseError as error:
+            # A master that became a replica says so only in its replies. Connecting again finds the new one.
+            connection.disconnect()
+            raise exceptions.ConnectionError(str(error)) from error
+        except self.connection_errors:
+            connection.disconnect()
+            raise
+        finally:
+            self._in_poll = None
+        for lease, pool, text, jobs, part in leased:
+            names = jobs.decode(errors="replace").split()
+            self._hand_over(Taken(lease.decode(), float(now), names, part.decode(errors="replace"), len(text)), pool, text)
+        return True
+
+    def _hand_over(self, taken: Taken, pool: bytes, text: bytes) -> None:
+        try:
+            message = json.loads(text)
+            self._intake.check(message)
+            message["properties"][TAKEN] = taken
+            deliver = self.connection._callbacks.get(keys.QUEUE + pool.decode())
+            if deliver:  # If the consumer has just stopped, the lease runs out by itself.
+                deliver(message)
+        except Exception as error:
+            self._intake.refuse(taken, error)
 
     def _subscribe(self) -> None:
         if time.monotonic() > self._deaf_until:

@@ -8,7 +8,7 @@ REQUEST = "inferq:request:"  # + job id: the request of a job that did not succe
 OPEN = "inferq:open"  # sorted set: queued and running jobs, by time of submit
 ENDED = "inferq:ended:"  # + final state: sorted set of jobs, by the time when their record expires
 NEEDS = "inferq:needs"  # hash: NAME:VERSION -> open jobs that need it
-NEWS = "inferq:news:"  # + the first 8 characters of job ids: channel that names those which ended
+NEWS = "inferq:news:"  # + the first 8 characters of job ids: channel with a line "ID RECORD" for each that ends
 CALLBACKS = "inferq:callbacks"  # hash: open job -> the callback job to queue when it ends
 STAGED = "inferq:staged"  # sorted set: jobs and runs with a staging folder in S3, by when to look at it again
 

@@ -11,6 +11,7 @@ from inferq.coalescer import Coalescer
 from inferq.errors import InferqError
 from inferq.jobstore.jobs import JobStore
 from inferq.jobstore.link import Link
+from inferq.jobstore.watcher import Watcher
 from inferq.settings import DEFAULT_POOL
 from inferq.text import size
 
@@ -44,13 +45,15 @@ class Draft:
 
 
 class Submitter:
-    def __init__(self, link: Link, jobs: JobStore) -> None:
+    def __init__(self, link: Link, jobs: JobStore, watcher: Watcher) -> None:
+        self._watcher = watcher
         self._link = link
         self._jobs = jobs
         self._send = Coalescer(self._send_together, limit=256)
 
     async def submit(self, drafts: Sequence[Draft]) -> None:
         for piece in _pieces(drafts, JOBS_PER_CALL, 8 * _MESSAGE_BYTES):
+            self._watcher.expect(draft.id for draft in piece)
             await self._send(piece)
 
     async def withdraw(self, ids: Sequence[str]) -> None:

@@ -24,6 +24,7 @@ Listener = Callable[[str, bytes | None], None]
 
 _REREAD_SECONDS = 2.0
 _REREAD_RATE = 2000
+_MOST_UNHEARD = 10_000
 
 
 class Watcher:
@@ -35,6 +36,8 @@ class Watcher:
         self._channels: Counter[str] = Counter({self._own: 1})
         self._subscribed: set[str] = set()
         self._unread: dict[str, None] = {}
+        self._unheard: set[str] = set()
+        self._listening = False
         self._wake = asyncio.Event()
         self._pubsub: PubSub | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -48,7 +51,7 @@ class Watcher:
         self._channels += channels
         for each in ids:
             self._listeners.setdefault(each, []).append(listener)
-        self._reread(ids)
+        self._reread(each for each in ids if each not in self._unheard)
         try:
             yield
         finally:
@@ -60,6 +63,11 @@ class Watcher:
                     listeners.remove(listener)
                     if not listeners:
                         del self._listeners[each]
+
+    def expect(self, ids: Iterable[str]) -> None:
+        """Notes this client's jobs just before their submit. Until one is announced, there is no need to read it."""
+        if self._listening and len(self._unheard) < _MOST_UNHEARD:
+            self._unheard.update(each for each in ids if keys.NEWS + each[:8] == self._own)
 
     def _reread(self, ids: Iterable[str]) -> None:
         self._unread.update((each, None) for each in ids if each in self._listeners)
@@ -78,8 +86,12 @@ class Watcher:
                 continue  # Waiters outlast an outage: the next sweep reads these again.
             for job_id, raw in zip(ids, found, strict=True):
                 if raw is None or records.is_final(raw):
-                    for listener in self._listeners.pop(job_id, ()):
-                        listener(job_id, raw)
+                    self._tell(job_id, raw)
+
+    def _tell(self, job_id: str, raw: bytes | None) -> None:
+        self._unheard.discard(job_id)
+        for listener in self._listeners.pop(job_id, ()):
+            listener(job_id, raw)
 
     async def _follow_channels(self) -> None:
         if self._pubsub is None or self._channels.keys() == self._subscribed:
@@ -103,7 +115,8 @@ class Watcher:
             except (RedisError, OSError):
                 self._reread(self._listeners)
             finally:
-                self._pubsub = None
+                self._pubsub, self._listening = None, False
+                self._unheard.clear()
                 await pubsub.aclose()
             await asyncio.sleep(0.25)
 
@@ -118,12 +131,16 @@ class Watcher:
             else:
                 heard = now
                 if message["type"] == "message":
-                    self._reread(message["data"].decode().split())
+                    for line in message["data"].split(b"\n"):
+                        job_id, _, raw = line.partition(b" ")
+                        self._tell(job_id.decode(), raw)
                 elif message["type"] == "subscribe":
+                    self._listening = True
                     prefix = message["channel"].decode().removeprefix(keys.NEWS)
                     self._reread(each for each in self._listeners if each.startswith(prefix))
             if now - swept > max(_REREAD_SECONDS, len(self._listeners) / _REREAD_RATE):
                 swept = now
+                self._unheard.clear()
                 self._reread(self._listeners)
 
     async def close(self) -> None:

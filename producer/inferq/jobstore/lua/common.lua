@@ -120,14 +120,14 @@ local function close(entries, seconds)
       end
       local channel = NEWS .. string.sub(job.id, 1, 8)
       news[channel] = news[channel] or {}
-      table.insert(news[channel], job.id)
+      table.insert(news[channel], job.id .. ' ' .. record)
     end
   end
   for state in pairs(states) do keep_until(ENDED .. state, expiry) end
   for model, count in pairs(needs) do
     if call('HINCRBY', NEEDS, model, -count) <= 0 then call('HDEL', NEEDS, model) end
   end
-  for channel, ids in pairs(news) do call('PUBLISH', channel, table.concat(ids, ' ')) end
+  for channel, lines in pairs(news) do call('PUBLISH', channel, table.concat(lines, '\n')) end
   return closed
 end
 

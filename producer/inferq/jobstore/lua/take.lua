@@ -1,5 +1,6 @@
--- Pops a message, leases it and marks its jobs running, in one step: a kill at any instant loses nothing.
--- Answers {more waiting, time, pool, message, open jobs, part}, or only the first of these if nothing was taken.
+-- Pops messages, leases them and marks their jobs running, in one step: a kill at any instant loses nothing.
+-- It takes messages until it has `a.jobs` jobs, or else one shard. Answers the time and, for each message,
+-- {lease, pool, message, open jobs, part}.
 local function pop_shard(pool)
   local attempt = call('RPOP', TURNS .. pool)
   if not attempt then return end
@@ -8,31 +9,40 @@ local function pop_shard(pool)
   return message
 end
 
-local message, from
-for _, pool in ipairs(a.pools) do
-  if a.jobs and not message then message, from = call('RPOP', QUEUE .. pool), pool end
-end
-for _, pool in ipairs(a.pools) do
-  if a.shards and not message then message, from = pop_shard(pool), pool end
+local head = '{"status":"STARTED","result":null,"traceback":null,"started_at":' .. now_text .. ',' .. a.worker
+local taken, room = {}, a.jobs
+
+local function lease(message, pool)
+  local name = a.lease .. #taken
+  local open = mark(header(message, 'jobs'), head)
+  local jobs = table.concat(open, ' ')
+  call('HSET', LEASE .. name, 'message', message, 'pool', pool, 'jobs', jobs)
+  call('ZADD', LEASES, now + a.seconds, name)
+  taken[#taken + 1] = {name, pool, message, jobs, header(message, 'part')}
+  room = room - math.max(#open, 1) - math.floor(#message / 16384)
 end
 
--- This worker may have used up a ring that another one needs.
-local more = 0
+for _, pool in ipairs(a.pools) do
+  while room > 0 do
+    local message = call('RPOP', QUEUE .. pool)
+    if not message then break end
+    lease(message, pool)
+  end
+end
+for _, pool in ipairs(a.pools) do
+  local message = a.shards and #taken == 0 and pop_shard(pool)
+  if message then lease(message, pool) end
+end
+
+-- A bell rings for as long as its queue has messages, for this worker's next look or another's.
 for _, pool in ipairs(a.pools) do
   for class, list in pairs({jobs = QUEUE, shards = TURNS}) do
     local bell = class .. ':' .. pool
     if call('EXISTS', list .. pool) == 0 then
       call('DEL', BELL .. bell)
-    else
-      if a[class] then more = 1 end
-      if call('EXISTS', BELL .. bell) == 0 then ring(bell) end
+    elseif call('EXISTS', BELL .. bell) == 0 then
+      ring(bell)
     end
   end
 end
-if not message then return {more} end
-
-local head = '{"status":"STARTED","result":null,"traceback":null,"started_at":' .. now_text .. ',' .. a.worker
-local jobs = table.concat(mark(header(message, 'jobs'), head), ' ')
-call('HSET', LEASE .. a.lease, 'message', message, 'pool', from, 'jobs', jobs)
-call('ZADD', LEASES, now + a.seconds, a.lease)
-return {more, now_text, from, message, jobs, header(message, 'part')}
+return {now_text, taken}
