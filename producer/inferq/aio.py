@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 from inferq import callbacks, drafting, jobs
@@ -11,12 +12,14 @@ from inferq.drafting import Image, Inputs
 from inferq.embeddings import AsyncEmbeddings
 from inferq.jobs import AsyncJob, J
 from inferq.jobstore.leases import WorkerReport
+from inferq.jobstore.submitter import Draft
 from inferq.messages import EmbedRequest, InferRequest
 from inferq.models import AsyncModels, Location
 from inferq.records import JobStatus, State
 from inferq.runs import api as runs
 from inferq.runs.api import AsyncRun
 from inferq.settings import Settings
+from inferq.specs import ModelSpec
 from inferq.tensors import Array, Tensors
 
 
@@ -61,9 +64,18 @@ class AsyncClient:
         """
         drafting.check_image(image)
         deployment, template = self._connect(), EmbedRequest(reuse=reuse, output=output)
-        drafts = drafting.embed_drafts(deployment, [image], [key], model, template, idempotency_key)
-        drafts = callbacks.attached(deployment, drafts, callback_url)
-        return AsyncJob(self._connect, (await drafting.submit(deployment, drafts))[0])
+        drafts = partial(drafting.embed_drafts, deployment, [image], [key], model, template, idempotency_key)
+        return await self._submit_one(model, drafts, callback_url)
+
+    async def _submit_one(
+        self, model: str | None, drafts: Callable[[ModelSpec | None], AsyncIterator[list[Draft]]], callback: str | None
+    ) -> AsyncJob[Any]:
+        deployment = self._connect()
+
+        async def attempt(hoped: ModelSpec | None) -> list[str]:
+            return await drafting.submit(deployment, callbacks.attached(deployment, drafts(hoped), callback))
+
+        return AsyncJob(self._connect, (await drafting.hoping(deployment, model, attempt))[0])
 
     async def embed_many(
         self,
@@ -91,10 +103,8 @@ class AsyncClient:
     ) -> AsyncJob[Tensors]:
         """Queues tensors for a model. With `top_k`, each output NAME becomes NAME_scores, NAME_indices and,
         if it has labels, NAME_labels."""
-        deployment = self._connect()
-        drafts = drafting.infer_drafts(deployment, model, [inputs], _infer(outputs, top_k), idempotency_key)
-        drafts = callbacks.attached(deployment, drafts, callback_url)
-        return AsyncJob(self._connect, (await drafting.submit(deployment, drafts))[0])
+        drafts = partial(drafting.infer_drafts, self._connect(), model, [inputs], _infer(outputs, top_k), idempotency_key)
+        return await self._submit_one(model, drafts, callback_url)
 
     async def infer_many(
         self, model: str, inputs: Iterable[Inputs], *, outputs: Sequence[str] | None = None, top_k: int = 0

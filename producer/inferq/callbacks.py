@@ -18,7 +18,7 @@ _URL = re.compile(r"https?://[^\s/?#\ud800-\udfff][^\s\ud800-\udfff]{0,8000}", r
 
 
 def route(pool: str) -> Route:
-    return Route("callback", "callback", pool, known=False)
+    return Route("callback", "callback", pool)
 
 
 async def attached(

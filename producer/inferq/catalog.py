@@ -51,6 +51,8 @@ class Catalog:
         self._link = link
         self._storage = storage
         self._layout = layout
+        self.recent: dict[str, ModelSpec] = {}
+        """What each name meant when it was last looked up."""
         self._cached = Coalescer(self._read_cache)
 
     async def _read_cache(self, refs: list[str]) -> list[bytes | None]:
@@ -60,6 +62,13 @@ class Catalog:
 
     async def find(self, ref: str) -> ModelSpec | None:
         """The version that NAME, NAME:VERSION or an alias means now."""
+        if spec := await self._find(ref):
+            self.recent[ref] = spec
+        else:
+            self.recent.pop(ref, None)
+        return spec
+
+    async def _find(self, ref: str) -> ModelSpec | None:
         name, version = specs.split_ref(ref)
         raw = await self._cached(ref)
         if raw is None:

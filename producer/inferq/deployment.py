@@ -49,11 +49,11 @@ class Deployment:
     def pool_for(self, spec: ModelSpec | None) -> str:
         return self.settings.pool or (spec.pool if spec else DEFAULT_POOL)
 
-    def route(self, kind: messages.Kind, spec: ModelSpec) -> Route:
-        return Route(kind, spec.ref, self.pool_for(spec), spec.trial_seconds)
+    def route(self, kind: messages.Kind, spec: ModelSpec, asked: str | None = None) -> Route:
+        return Route(kind, spec.ref, self.pool_for(spec), spec.trial_seconds, asked or spec.ref)
 
     def upload_route(self, name: str, pool: str | None = None) -> Route:
-        return Route("upload", name, self.settings.pool or pool or DEFAULT_POOL, known=False)
+        return Route("upload", name, self.settings.pool or pool or DEFAULT_POOL)
 
     async def awaits_default(self, ref: str) -> bool:
         """Whether `ref`, which was not found, is the default model before its first use."""

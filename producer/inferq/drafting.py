@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,10 +15,10 @@ from numpy.typing import ArrayLike
 
 from inferq import messages, tensors
 from inferq.deployment import DEFAULT_REF, Deployment
-from inferq.errors import InferqError
+from inferq.errors import InferqError, JobFailed
 from inferq.jobstore.submitter import JOBS_PER_CALL, Draft, Route
 from inferq.messages import INLINE_INPUT_BYTES, EmbedRequest, InferRequest
-from inferq.specs import DEFAULT_MODEL
+from inferq.specs import DEFAULT_MODEL, ModelSpec
 from inferq.storage.layout import file_name
 from inferq.text import printable, redact, size
 
@@ -47,6 +47,17 @@ async def submit(deployment: Deployment, chunks: AsyncIterator[list[Draft]]) -> 
     return ids
 
 
+async def hoping(deployment: Deployment, ref: str | None, attempt: Callable[[ModelSpec | None], Awaitable[T]]) -> T:
+    """Saves a round trip by first trying what `ref` meant last time. The submit refuses that if it is out of date."""
+    if hoped := deployment.catalog.recent.get(ref or DEFAULT_MODEL):
+        try:
+            return await attempt(hoped)
+        except InferqError as error:
+            if isinstance(error, JobFailed) or error.code not in ("unknown_model", "bad_input"):
+                raise
+    return await attempt(None)
+
+
 def check_image(image: Image) -> None:
     if isinstance(image, str) and not _URL.match(image):
         # Reading it as a path would hand the app's files to whoever supplies the text.
@@ -60,17 +71,18 @@ async def embed_drafts(
     model: str | None,
     template: EmbedRequest,
     idempotency_key: str | None = None,
+    hoped: ModelSpec | None = None,
 ) -> AsyncIterator[list[Draft]]:
     if isinstance(images, str | bytes | os.PathLike) or isinstance(keys, str):
         raise InferqError("bad_input", "embed_many takes a list of images, and of keys. For one image, call embed.")
     ref = model or DEFAULT_MODEL
-    spec = await deployment.catalog.find(ref)
+    spec = hoped or await deployment.catalog.find(ref)
     if spec is None and await deployment.awaits_default(ref):
-        route = Route("embed", DEFAULT_REF, deployment.pool_for(None), known=False)
+        route = Route("embed", DEFAULT_REF, deployment.pool_for(None))
     else:
         spec = spec or await deployment.catalog.resolve(ref)
         spec.embedding_output(template.output)
-        route = deployment.route("embed", spec)
+        route = deployment.route("embed", spec, ref if hoped else None)
 
     async def draft(image: Image, key: str | None, stamp: int) -> Draft:
         job_id = deployment.new_id(idempotency_key)
@@ -105,9 +117,10 @@ async def infer_drafts(
     batches: Iterable[Inputs],
     template: InferRequest,
     idempotency_key: str | None = None,
+    hoped: ModelSpec | None = None,
 ) -> AsyncIterator[list[Draft]]:
-    spec = await deployment.model(model)
-    route, limit = deployment.route("infer", spec), deployment.settings.max_request_bytes
+    spec = hoped or await deployment.model(model)
+    route, limit = deployment.route("infer", spec, model if hoped else None), deployment.settings.max_request_bytes
     tensors.check_outputs(spec, template.outputs, template.top_k)
     drafts: list[Draft] = []
     weight = 0

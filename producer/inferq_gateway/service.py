@@ -14,6 +14,7 @@ from inferq.errors import InferqError
 from inferq.jobs import AsyncJob
 from inferq.jobstore.submitter import Draft
 from inferq.messages import EmbedRequest, InferRequest
+from inferq.specs import ModelSpec
 from inferq.tensors import Tensors
 from inferq_gateway.convoy import Convoy
 
@@ -48,9 +49,14 @@ class Service:
     async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Inferred:
         """Runs a job for a caller who waits."""
         request = InferRequest(outputs=tuple(dict.fromkeys(outputs)))
-        async with self._convoy.joined():
-            ((draft,),) = [chunk async for chunk in drafting.infer_drafts(self.deployment, model, [inputs], request)]
+
+        async def attempt(hoped: ModelSpec | None) -> Inferred:
+            chunks = drafting.infer_drafts(self.deployment, model, [inputs], request, hoped=hoped)
+            ((draft,),) = [chunk async for chunk in chunks]
             return Inferred(draft.route.model, await self._attend(draft, AsyncJob.result))
+
+        async with self._convoy.joined():
+            return await drafting.hoping(self.deployment, model, attempt)
 
     async def embed(self, model: str | None, url: str) -> str:
         """Runs a job for a caller who waits, and answers a signed link to the embedding."""

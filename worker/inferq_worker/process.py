@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -186,6 +187,12 @@ def main() -> None:
     with contextlib.suppress(ValueError, OSError):  # Slow downloads hold a socket and a file each.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (65_536 if most < 0 else min(most, 65_536), most))
+
+    # A decoding thread needs the interpreter's lock for microseconds, and should not wait 5 ms for each.
+    sys.setswitchinterval(0.0005)
+    # A message's jobs make thousands of short-lived objects, and each collection would walk all that was imported.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
     async def run() -> None:
         await Worker(settings, assignment, pulse).run()

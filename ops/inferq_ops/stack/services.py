@@ -146,6 +146,9 @@ class Services:
             "MINIO_ROOT_PASSWORD": self.secrets.s3_password,
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
+            # It shares the cores with the workers, so it spends less of them on collecting garbage and scanning.
+            "GOGC": "300",
+            "MINIO_SCANNER_SPEED": "slowest",
             "HOME": str(self._home),
         }
         # MinIO has made every confirmed write durable, so it loses nothing by not being waited for.

@@ -23,13 +23,13 @@ _MESSAGE_JOBS = {"embed": 32, "infer": 256}
 
 @dataclass(frozen=True)
 class Route:
-    """What the jobs of one message have in common. `known` is false for a model that is yet to be added."""
+    """What the jobs of one message have in common. They are accepted only if `asked` still means `model`."""
 
     kind: messages.Kind
     model: str
     pool: str
     seconds: float = 0
-    known: bool = True
+    asked: str | None = None
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ def _message(drafts: list[Draft]) -> dict[str, object]:
     return {
         "pool": route.pool,
         "model": route.model,
-        "known": route.known,
+        "asked": route.asked,
         "ids": ids,
         "tails": [
             records.tail(each.id, route.kind, route.model, pool=pool, source=each.source, digest=each.digest)

@@ -12,7 +12,10 @@ end
 
 -- An inferq_ header of a message. They come first, so a large body is never searched.
 local function header(message, name)
-  return string.match(string.sub(message, 1, 32768), '"inferq_' .. name .. '": ?"([^"]*)"') or ''
+  local _, before = string.find(message, '"inferq_' .. name .. '":', 1, true)
+  local opening = before and string.find(message, '"', before + 1, true)
+  local closing = opening and string.find(message, '"', opening + 1, true)
+  return closing and string.sub(message, opening + 1, closing - 1) or ''
 end
 
 local function is_open(record)
@@ -24,16 +27,36 @@ local function with_head(record, head)
   return head .. string.sub(record, (string.find(record, ',"task_id":', 1, true)))
 end
 
--- Gives the open jobs among `ids` a new head, and returns them.
-local function mark(ids, head)
-  local open = {}
-  for id in words(ids) do
-    local record = call('GET', RECORD .. id)
-    if is_open(record) then
-      call('SET', RECORD .. id, with_head(record, head))
-      open[#open + 1] = id
+-- Calls a command with many arguments, a bounded and even number at a time. Answers the joined lists that come back.
+local function call_with(values, ...)
+  local command, answers = {...}, {}
+  for first = 1, #values, 2000 do
+    local arguments = {unpack(command)}
+    for index = first, math.min(first + 1999, #values) do arguments[#arguments + 1] = values[index] end
+    local answer = call(unpack(arguments))
+    if command[1] == 'MGET' then
+      for index = 1, #arguments - 1 do answers[first + index - 1] = answer[index] end
     end
   end
+  return answers
+end
+
+local function append(list, first, second)
+  list[#list + 1] = first
+  list[#list + 1] = second
+end
+
+-- Gives the open jobs among `text`'s ids a new head, and returns them.
+local function mark(text, head)
+  local ids, names, open, changes = {}, {}, {}, {}
+  for id in words(text) do ids[#ids + 1], names[#names + 1] = id, RECORD .. id end
+  for index, record in ipairs(call_with(names, 'MGET')) do
+    if is_open(record) then
+      append(changes, names[index], with_head(record, head))
+      open[#open + 1] = ids[index]
+    end
+  end
+  call_with(changes, 'MSET')
   return open
 end
 
@@ -64,9 +87,11 @@ end
 
 -- Writes the records of a message's jobs, and queues it.
 local function admit(message)
+  local records, ending = {}, ',"submitted_at":' .. now_text .. '}'
   for position, id in ipairs(message.ids) do
-    call('SET', RECORD .. id, QUEUED_HEAD .. message.tails[position] .. ',"submitted_at":' .. now_text .. '}')
+    append(records, RECORD .. id, QUEUED_HEAD .. message.tails[position] .. ending)
   end
+  call_with(records, 'MSET')
   call('HINCRBY', NEEDS, message.model, #message.ids)
   enqueue('LPUSH', message.pool, message.text)
 end
@@ -93,8 +118,8 @@ end
 
 -- The one way in which jobs end. Each entry has id, state, head and, for a later retry, perhaps request.
 local function close(entries, seconds)
-  local closed, news, needs, states = {}, {}, {}, {}
-  local expiry = now + seconds
+  local closed, news, needs, states, ended = {}, {}, {}, {}, {}
+  local expiry, lasting = string.format('%.3f', now + seconds), tostring(seconds)
   local staging = call('EXISTS', STAGED) == 1
   local calling = call('EXISTS', CALLBACKS) == 1
   for index, job in ipairs(entries) do
@@ -102,14 +127,14 @@ local function close(entries, seconds)
     local record = call('GET', key)
     closed[index] = is_open(record) and 1 or 0
     if closed[index] == 1 then
-      local model = string.match(record, '"model":"([^"]*)"')
+      local model = string.match(record, '^[^"]*', select(2, string.find(record, '"model":"', 1, true)) + 1)
       needs[model] = (needs[model] or 0) + 1
       record = with_head(record, job.head)
-      call('SET', key, record, 'EX', seconds)
+      call('SET', key, record, 'EX', lasting)
       call('PUBLISH', key, record)
-      call('ZREM', OPEN, job.id)
-      call('ZADD', ENDED .. job.state, expiry, job.id)
-      states[job.state] = true
+      ended[#ended + 1] = job.id
+      states[job.state] = states[job.state] or {}
+      append(states[job.state], expiry, job.id)
       if staging then call('ZADD', STAGED, 'XX', expiry, job.id) end
       if job.request then call('SET', REQUEST .. job.id, job.request, 'EX', seconds) end
       local callback = calling and call('HGET', CALLBACKS, job.id)
@@ -123,7 +148,11 @@ local function close(entries, seconds)
       table.insert(news[channel], job.id .. ' ' .. record)
     end
   end
-  for state in pairs(states) do keep_until(ENDED .. state, expiry) end
+  call_with(ended, 'ZREM', OPEN)
+  for state, scored in pairs(states) do
+    call_with(scored, 'ZADD', ENDED .. state)
+    keep_until(ENDED .. state, now + seconds)
+  end
   for model, count in pairs(needs) do
     if call('HINCRBY', NEEDS, model, -count) <= 0 then call('HDEL', NEEDS, model) end
   end
