@@ -1,12 +1,9 @@
 """Add/sub on 16 floats through the gateway, beside LitServe and mosec, and the cost of callers who wait.
 
-    python ops/bench/gateway.py PEERS_PYTHON [--rounds N]
-
-PEERS_PYTHON is an interpreter that has litserve, mosec and numpy. The peers add and subtract in NumPy, and each is
-measured with whichever of its batch settings did best in a short trial with that many clients.
+The peers add and subtract in NumPy, and each is measured with whichever of its batch settings did best in a
+short trial with that many clients.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -23,17 +20,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnx
 import psutil
 import redis
 from gateway_load import Grpc, Http, measure, once
+from rig import row
+from tensors import many_rate
 from tritonclient.grpc import service_pb2
 
-from inferq import Client, Settings
+from inferq import Settings
 from inferq.jobstore import keys
-from inferq_ops.stack import LocalStack
 
-MODEL = "bench-add-sub"
+MODEL = "tiny"
 CLIENTS = (1, 32)
 SECONDS = 3
 WAITERS = 1000
@@ -42,10 +39,6 @@ PEERS = {
     "mosec": [(32, 1), (16, 1), (8, 1)],
 }
 INPUTS = {"a": np.arange(16, dtype=np.float32) / 4, "b": np.ones(16, np.float32)}
-GRAPH = """<ir_version: 9, opset_import: ["": 19]>
-add_sub (float[N,16] a, float[N,16] b) => (float[N,16] sum, float[N,16] difference) {
-    sum = Add(a, b)
-    difference = Sub(a, b) }"""
 
 
 @dataclass(frozen=True)
@@ -165,23 +158,27 @@ def _waiting(settings: Settings) -> dict:
     return {"case": "waiting", "system": "inferq", "clients": WAITERS, "threads_before": threads, **found}
 
 
-def run(settings_variables: dict[str, str], peers_python: Path, rounds: int) -> list[dict]:
-    """Measures against the running stack that has these variables. Each row holds the medians over the rounds."""
-    settings = Settings.load(token=secrets.token_hex(16)).joining(settings_variables)
+def gateway(rig):
+    settings = rig.stack.settings.model_copy(update={"token": secrets.token_hex(16)})
+    rig.model(MODEL)
     with contextlib.ExitStack() as exits:
-        q, folder = exits.enter_context(Client(settings)), exits.enter_context(tempfile.TemporaryDirectory())
-        onnx.save(onnx.parser.parse_model(GRAPH), path := Path(folder, "model.onnx"))
-        exits.callback(q.models.remove, q.models.upload(MODEL, path, max_batch=256).result(120).ref)
         ours = list(map(_checked, _gateway(exits, settings)))
-        peers = [[_peer(exits, peers_python.absolute(), name, each) for each in PEERS[name]] for name in PEERS]
-        return [*(row for clients in CLIENTS for row in _race(ours, peers, clients, rounds)), _waiting(settings)]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("peers_python", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as home, LocalStack(home=home) as stack:
-        for row in run(stack.variables, arguments.peers_python, arguments.rounds):
-            print(json.dumps(row))
+        peers = [[_peer(exits, rig.peers, name, each) for each in PEERS[name]] for name in PEERS]
+        one, many = (_race(ours, peers, clients, rig.rounds) for clients in CLIENTS)
+    for protocol, alone, crowd in zip(("HTTP", "gRPC"), one, many, strict=False):
+        work = f"Tiny tensors over {protocol}, 32 clients"
+        yield row(work, crowd["per_second"], "requests/s", "LitServe", many[2]["per_second"], "≥ 2")
+        yield row(work, crowd["per_second"], "requests/s", "mosec", many[3]["per_second"])
+        yield row(
+            f"Tiny tensors over {protocol}, one client, p50",
+            alone["p50_ms"],
+            "ms",
+            "LitServe",
+            one[2]["p50_ms"],
+            "≤ 2.5",
+        )
+    rate = rig.medians(ours=lambda: many_rate(rig))["ours"]
+    yield row("Tiny tensors by `infer_many`", rate, "jobs/s", "mosec over HTTP", many[3]["per_second"], "≥ 1")
+    found = _waiting(settings)
+    yield row("The gateway's memory with 1,000 callers waiting", found["memory_mb"], "MB", target="< 300 MB")
+    yield row("Its threads then", found["threads"], "threads", "with none waiting", found["threads_before"], "1")

@@ -7,8 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
+import simplejpeg
 from rig import INFERQ, row, timed
 
+from inferq_models.embedding import feed
+from inferq_models.images import pixels as decoded
+from inferq_models.runner import Device, OnnxRunner
 from inferq_models.runtime import ort
 from inferq_worker.devices import usable_cores
 
@@ -19,7 +23,7 @@ def urls(rig):
     light = rig.model("light")
     rig.embed(rig.listed(rig.urls(500)), "light")
     rates = rig.medians(
-        ours=lambda: rig.embed(rig.listed(rig.urls(9000 * SCALE)), "light"),
+        ours=lambda: rig.embed(rig.listed(rig.urls(12_000 * SCALE)), "light"),
         daft=lambda: rig.peer("daft", light, rig.listed(rig.urls(2400 * SCALE)), 64),
     )
     yield row("Bulk, light model, URLs to MinIO", rates["ours"], "images/s", "Daft", rates["daft"], "≥ 2")
@@ -27,8 +31,6 @@ def urls(rig):
 
 def stages(rig):
     """Where the CPU goes in the first benchmark, beside decoding alone."""
-    import simplejpeg
-
     photos = [path.read_bytes() for path in (rig.folder / "photos").iterdir()]
     photos = [data for data in photos if simplejpeg.is_jpeg(data)]
     floor = min(timed(lambda: [simplejpeg.decode_jpeg(data).shape for data in photos]) for _ in range(3)) / len(photos)
@@ -41,7 +43,7 @@ def stages(rig):
                 for thread in process.threads():
                     with open(f"/proc/{process.pid}/task/{thread.id}/comm") as file:  # noqa: PTH123
                         name = file.read().strip()
-                    name = name if name in ("decode", "model") else "downloads, bookkeeping and writing parts"
+                    name = "decoding and the model" if name in ("decode", "model") else "downloads and all else"
                     seconds[f"worker: {name}"] = (
                         seconds.get(f"worker: {name}", 0) + thread.user_time + thread.system_time
                     )
@@ -54,13 +56,21 @@ def stages(rig):
     rig.embed(rig.listed(rig.urls(count)), "light")
     for name, seconds in sorted(used().items(), reverse=True):
         yield row(f"CPU per photo, {name}", (seconds - before.get(name, 0)) / count * 1000, "ms")
-    yield row("CPU per photo, JPEG decoding alone", floor * 1000, "ms")
+    yield row("Alone: JPEG decoding", floor * 1000, "ms")
+    spec, folder = rig.q.models.get("light"), rig.model("light").parent
+    runner, pixels = OnnxRunner(spec, folder, Device()), []
+    resized = timed(
+        lambda: pixels.extend(decoded(each, spec.image.preprocess, max_pixels=10**9, name="") for each in photos)
+    )
+    yield row("Alone: decoding, resizing and cropping", resized / len(photos) * 1000, "ms")
+    model = timed(lambda: [runner.run(feed(spec, each), []) for each in pixels])
+    yield row("Alone: normalising and the light model", model / len(photos) * 1000, "ms")
 
 
 def folder(rig):
     light = rig.model("light")
     rates = rig.medians(
-        ours=lambda: rig.embed(rig.files(9000 * SCALE), "light", rig.out(local=True)),
+        ours=lambda: rig.embed(rig.files(12_000 * SCALE), "light", rig.out(local=True)),
         fastembed=lambda: rig.peer("fastembed", light, rig.files(2400 * SCALE), 16),
     )
     yield row("Bulk, light model, local folder", rates["ours"], "images/s", "fastembed", rates["fastembed"], "≥ 2")
@@ -80,6 +90,11 @@ def large(rig):
         fastembed=lambda: rig.peer("fastembed", light, rig.files(count, "large"), 8),
     )
     yield row("Bulk, light model, 12-megapixel JPEGs", rates["ours"], "images/s", *best_peer(rates), "≥ 3")
+    files = [path.read_bytes() for path in (rig.folder / "large").iterdir()]
+    # At an eighth of the size, in grey, nothing is left of decoding but reading the Huffman codes.
+    floor = timed(lambda: [simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1) for data in files])
+    work = f"CPU per 12-megapixel JPEG of {sum(map(len, files)) / len(files) / 1e6:.1f} MB, all told"
+    yield row(work, usable_cores() / rates["ours"] * 1000, "ms", "Huffman decoding alone", floor / len(files) * 1000)
 
 
 def jobs(rig):

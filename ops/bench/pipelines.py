@@ -1,19 +1,14 @@
-"""What one step of a pipeline adds to a job, and what a key-value cache saves: `python ops/bench/pipelines.py`."""
+"""What one step of a pipeline adds to a job, and what a key-value cache saves."""
 
-import argparse
-import json
 import runpy
 import shutil
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import onnx
-
-from inferq import Client
-from inferq_ops.stack import LocalStack
+from rig import row
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "models" / "examples"
 STEPS, JOBS_PER_ROUND, PROMPT, NEW_TOKENS = 50, 20, 256, 64
@@ -96,40 +91,22 @@ def _step(client, kind, rounds):
     (short, long), outputs = _compare(client, *jobs, rounds * JOBS_PER_ROUND)
     if [each["y"][0, 0] for each in outputs] != [1, 1 + STEPS]:
         raise RuntimeError(f"Not all steps of {kind} ran.")
-    return {"name": KINDS[kind], "value": (long - short) / STEPS * 1000, "unit": "ms", "one_step_job_ms": short * 1000}
+    return row(f"Time added by one {KINDS[kind]}", (long - short) / STEPS * 1000, "ms", target="< 0.2 ms")
 
 
 def _generation(client, rounds):
     inputs = {"prompt": np.random.default_rng(0).integers(0, 256, PROMPT), "count": [NEW_TOKENS]}
     jobs = [("bench-generator", {**inputs, "use_cache": [use]}) for use in (True, False)]
     (cached, rerun), (one, other) = _compare(client, *jobs, rounds)
-    return {
-        "name": f"{NEW_TOKENS} tokens after {PROMPT}, cached against rerun",
-        "value": rerun / cached,
-        "unit": "times as fast",
-        "cached_ms": cached * 1000,
-        "rerun_ms": rerun * 1000,
-        "same_tokens": np.array_equal(one["tokens"], other["tokens"]),
-    }
+    np.testing.assert_array_equal(one["tokens"], other["tokens"])
+    work = f"{NEW_TOKENS} tokens after a prompt of {PROMPT}, with the cache"
+    return row(work, NEW_TOKENS / cached, "tokens/s", "rerunning the full graph", NEW_TOKENS / rerun, "≥ 5")
 
 
-def run(client: Client, rounds: int) -> list[dict]:
-    """Times whole jobs from the client, one at a time. The workers must allow Python models."""
-    if not any(spec.name == "bench-generator" for spec in client.models.list()):
-        with tempfile.TemporaryDirectory() as folder:
-            _write_models(Path(folder))
-            client.models.upload("bench", folder).result(300)
-    return [*(_step(client, kind, rounds) for kind in KINDS), _generation(client, rounds)]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    with (
-        tempfile.TemporaryDirectory() as home,
-        LocalStack(home=Path(home), allow_python_models=True) as stack,
-        Client(stack.settings) as client,
-    ):
-        for result in run(client, rounds):
-            print(json.dumps(result))
+def pipelines(rig):
+    """Times whole jobs from the client, one at a time."""
+    _write_models(rig.folder / "pipelines")
+    rig.q.models.upload("bench", rig.folder / "pipelines").result(300)
+    for kind in KINDS:
+        yield _step(rig.q, kind, rig.rounds)
+    yield _generation(rig.q, rig.rounds)

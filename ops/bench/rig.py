@@ -72,7 +72,9 @@ class Rig(contextlib.ExitStack):
         while not answers(port, "/count"):
             time.sleep(0.05)
         allowed = ["127.0.0.1", self.folder.as_uri()]
-        self.stack = self.enter_context(LocalStack(home=self.folder / "home", workers=0, fetch_allow=allowed))
+        self.stack = self.enter_context(
+            LocalStack(home=self.folder / "home", workers=0, fetch_allow=allowed, allow_python_models=True)
+        )
         self.workers = None
         self.hire()
         self.q = self.enter_context(Client(self.stack.settings))
@@ -83,6 +85,7 @@ class Rig(contextlib.ExitStack):
         found = [path for path in sorted(photos.rglob("*")) if path.suffix.lower() in (".jpg", ".jpeg")][:1000]
         if not found:
             sys.exit(f"{photos} has no JPEG photos.")
+        self.heic = next((path.read_bytes() for path in sorted(photos.rglob("*.[hH][eE][iI][cC]"))), None)
         for name in ("photos", "large"):
             (self.folder / name).mkdir()
         for index, path in enumerate(found):

@@ -5,7 +5,10 @@ import json
 from pathlib import Path
 
 import bulk
+import gateway
 import images
+import interfaces
+import pipelines
 import soak
 import tensors
 from rig import Rig
@@ -16,6 +19,7 @@ BENCHMARKS = {
         *(images.urls, images.stages, images.folder, images.large, images.jobs, images.dinov2, images.scaling),
         *(images.cold_start, tensors.tiny, tensors.durability, tensors.upload),
         *(bulk.long_lists, bulk.slow_network, bulk.sharing, bulk.resume, soak.soak, soak.records),
+        *(gateway.gateway, pipelines.pipelines, interfaces.interfaces, interfaces.million),
     )
 }
 
@@ -25,6 +29,8 @@ def figure(value):
 
 
 def line(row):
+    if "cells" in row:
+        return f"| {row['work']} | {', '.join(f'{name} {figure(ms)} ms' for name, ms in row['cells'].items())} | | | |"
     peer = f"{row['peer']}: {figure(row['theirs'])}" if row["peer"] else ""
     ratio = f"{row['ours'] / row['theirs']:.2f}" if row["peer"] else ""
     return f"| {row['work']} | {figure(row['ours'])} {row['unit']} | {peer} | {ratio} | {row['target'] or ''} |"

@@ -46,8 +46,8 @@ async def _redis(q: AsyncClient) -> AsyncIterator[Finding]:
     persistent = info.get("aof_enabled")
     yield _judged("Redis persistence", persistent, f"appendonly {'yes' if persistent else 'no'}", "Set appendonly yes.")
     try:
-        fsync = (await link.redis.config_get("appendfsync"))["appendfsync"]
-    except Exception:  # Hosted services often forbid CONFIG.
+        fsync = (await link.do("CONFIG GET", "appendfsync"))["appendfsync"]
+    except InferqError:  # Hosted services often forbid CONFIG.
         fsync = "unknown"
     if persistent and fsync != "always":
         detail = f"appendfsync is {fsync}, so a crash of Redis can lose the last jobs that it accepted"

@@ -103,7 +103,9 @@ class AsyncClient:
     ) -> AsyncJob[Tensors]:
         """Queues tensors for a model. With `top_k`, each output NAME becomes NAME_scores, NAME_indices and,
         if it has labels, NAME_labels."""
-        drafts = partial(drafting.infer_drafts, self._connect(), model, [inputs], _infer(outputs, top_k), idempotency_key)
+        drafts = partial(
+            drafting.infer_drafts, self._connect(), model, [inputs], _infer(outputs, top_k), idempotency_key
+        )
         return await self._submit_one(model, drafts, callback_url)
 
     async def infer_many(

@@ -15,7 +15,7 @@ from inferq.jobs import AsyncJob
 from inferq.jobstore.submitter import Draft
 from inferq.messages import EmbedRequest, InferRequest
 from inferq.specs import ModelSpec
-from inferq.tensors import Tensors
+from inferq.tensors import Tensors, to_npz
 from inferq_gateway.convoy import Convoy
 
 T = TypeVar("T")
@@ -71,6 +71,16 @@ class Service:
         chunks = drafting.embed_drafts(self.deployment, [url], None, model, EmbedRequest())
         ((draft,),) = [chunk async for chunk in chunks]
         return await self._attend(draft, link)
+
+    async def link_outputs(self, job: AsyncJob[Tensors]) -> str:
+        """A signed link to a finished job's tensors. Workers write no .npz, so it is made when first asked for."""
+        deployment = self.deployment
+        uri = deployment.layout.staging(job.id) + "outputs.npz"
+        if not await deployment.storage.head(uri):
+            data = await asyncio.to_thread(to_npz, await job.result())
+            await deployment.jobs.note_staging([job.id], 60)
+            await deployment.storage.put(uri, data)
+        return await deployment.storage.link(uri)
 
     async def _attend(self, draft: Draft, read: Callable[[AsyncJob[Any]], Awaitable[T]]) -> T:
         """The job lasts only as long as its caller: it is forgotten once read, and cancelled if they leave."""

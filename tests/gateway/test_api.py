@@ -91,6 +91,7 @@ def test_the_gateway_reads_no_file(http, tmp_path):
 def test_infer_jobs(http, inputs):
     job = finished(http, http.post("/v1/jobs/infer", json={"model": "add-sub", "inputs": inputs}))
     assert loaded(http.get(f"/v1/jobs/{job['id']}/result"))["sum"].tolist() == [[3] * 16]
+    assert loaded(httpx.get(job["link"], trust_env=False))["sum"].tolist() == [[3] * 16]
     outputs = http.get(f"/v1/jobs/{job['id']}/result?format=json").json()["outputs"]
     assert outputs[1] == {"name": "difference", "datatype": "FP32", "shape": [1, 16], "data": [-1] * 16}
 

@@ -233,6 +233,25 @@ def test_a_client_works_on_both_sides_of_a_fork(q):
     assert [each.exitcode for each in children] == [0, 0, 0]
 
 
+def test_a_cancelled_task_stops_whatever_redis_call_it_is_in(stack):
+    async def main():
+        async with AsyncClient(stack.settings) as client:
+
+            async def poll():
+                while True:
+                    await client.workers()
+
+            for turns in range(300):
+                task = asyncio.create_task(poll())
+                for _ in range(turns % 30):
+                    await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task], timeout=10)
+                assert task.cancelled()
+
+    asyncio.run(main())
+
+
 def test_the_async_client_leaves_the_event_loop_free(stack, origin):
     """Other tasks run while it waits for a job, and it does S3 and file work on other threads."""
 

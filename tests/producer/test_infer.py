@@ -14,7 +14,10 @@ from tests.support.stacks import bucket_keys, redis_of
 TYPES = {
     "bool": bool,
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    "float16": "f2", "float": "f4", "double": "f8", "string": object,
+    "float16": "f2",
+    "float": "f4",
+    "double": "f8",
+    "string": object,
 }
 
 

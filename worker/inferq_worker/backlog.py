@@ -66,7 +66,9 @@ class Backlog:
 
     def _hungry(self, bulk: bool) -> bool:
         """Not as soon as there is any room: taking a few messages at a time costs less than taking each."""
-        return self._active[bulk].total() <= self._cores or self._spare(bulk) > _SECONDS_PER_CORE[bulk] * self._cores / 4
+        return (
+            self._active[bulk].total() <= self._cores or self._spare(bulk) > _SECONDS_PER_CORE[bulk] * self._cores / 4
+        )
 
     @property
     def wants_jobs(self) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -41,12 +42,16 @@ class Watch:
 
 @dataclass(frozen=True)
 class Shape:
-    """A batch has at most `rows` rows, and no more than take about `seconds`. It waits up to `delay` to fill."""
+    """A batch has at most `rows` rows, and no more than take about `seconds`. It waits up to `delay` to fill.
+
+    Threads that are `humble` give way to the process's others when cores are short.
+    """
 
     threads: int
     rows: int
     seconds: float
     delay: float = 0
+    humble: bool = False
 
 
 @dataclass(slots=True)
@@ -125,9 +130,10 @@ class Batcher(Generic[P, R]):
             self._changed.notify_all()
 
     def _serve(self) -> None:
-        if sys.platform == "linux":  # So that top and profilers can tell the stages apart.
+        if sys.platform == "linux":
             with contextlib.suppress(OSError):
-                Path("/proc/thread-self/comm").write_text(self._stage)
+                os.nice(10 * self.shape.humble)  # On Linux this is the thread's own.
+                Path("/proc/thread-self/comm").write_text(self._stage)  # for top and profilers
         while (batch := self._next()) is not None:
             if self._together:
                 answers = self._run(batch) if batch else []
@@ -166,11 +172,11 @@ class Batcher(Generic[P, R]):
         return None
 
     def _run_each(self, batch: list[_Entry[P, R]]) -> list[R | Exception]:
-        """Puts the rest of the batch back if a job is waiting behind it, or if it turns out slow."""
+        """Puts the rest of the batch back for other threads if it turns out slow."""
         answers: list[R | Exception] = []
         deadline = time.monotonic() + self.shape.seconds
         for entry in batch:
-            if answers and ((entry.item.delivery.bulk and self._queues[0]) or time.monotonic() > deadline):
+            if answers and time.monotonic() > deadline:
                 with self._changed:
                     queue = self._queues[entry.item.delivery.bulk].setdefault(None, deque())
                     queue.extendleft(reversed(batch[len(answers) :]))

@@ -21,8 +21,6 @@ from inferq_worker.stats import Stats
 
 T = TypeVar("T")
 
-_DECODE_COST = 0.001
-
 
 @dataclass(frozen=True)
 class Remote:
@@ -51,9 +49,10 @@ class Pipeline:
         # Spare threads keep the cores decoding while others wait for the interpreter's lock.
         self.decode_threads = self.model_threads = 2 * cores if cores > 1 else 1
         self._cores = cores
-        self.decoder: Batcher[_Decoding, Tensors] = Batcher(
-            "decode", self._decode, Shape(self.decode_threads, 24, 0.1), watch, together=False
-        )
+        shapes = {False: Shape(cores, 8, 0.02), True: Shape(self.decode_threads, 24, 0.1, humble=True)}
+        self._decoders: dict[bool, Batcher[_Decoding, Tensors]] = {
+            bulk: Batcher("decode", self._decode, shape, watch, together=False) for bulk, shape in shapes.items()
+        }
 
     async def process(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
         """Runs all that one item needs: counted in the backlog, watched for crashes, and tallied."""
@@ -84,19 +83,20 @@ class Pipeline:
         model = await self.models.acquire(item.delivery.model)
         try:
             spec, chosen = model.spec, model.spec.embedding_output(output)
+            decoder = self._decoders[item.delivery.bulk]
 
             async def decode_and_run() -> Tensors:
                 # A quick CPU model takes a bulk row straight after its decoding, while the pixels are in the cache.
                 if item.delivery.bulk and model.run_here:
-                    return await self.decoder.submit(item, _Decoding(item, model, held, chosen))
-                return await model.run(item, await self.decoder.submit(item, _Decoding(item, model, held)), (chosen,))
+                    return await decoder.submit(item, _Decoding(item, model, held, chosen))
+                return await model.run(item, await decoder.submit(item, _Decoding(item, model, held)), (chosen,))
 
             if item.delivery.redelivered:  # It runs alone, so it needs no slot, and must not keep one while it waits.
                 results = await self.isolation.risky(item, decode_and_run)
             else:
                 async with model.ready[item.delivery.bulk]:
                     results = await self.isolation.risky(item, decode_and_run)
-            self._learn(item, model, _DECODE_COST)
+            self._learn(item, model, (decoder.row_seconds or 0) * self._cores / decoder.shape.threads)
             vector = embedding.extract(spec, chosen, results[chosen])
             # Nothing else holds Python code to its config, and a run's rows have to fit one array.
             if spec.platform != "onnx" and not fits(vector.shape, shape := spec.embedding_shape(chosen)):
@@ -114,9 +114,8 @@ class Pipeline:
         self._learn(item, model, 0)
         return results
 
-    def _learn(self, item: Item, model: Served, extra: float) -> None:
+    def _learn(self, item: Item, model: Served, decoding: float) -> None:
         self.model_threads = self.decode_threads if model.run_here else model.threads
-        decoding = extra and (self.decoder.row_seconds or extra) * self._cores / self.decode_threads
         item.delivery.backlog.costs[model.spec.ref] = model.cost + decoding
 
     def _decode(self, batch: list[_Decoding]) -> list[Tensors]:

@@ -36,10 +36,9 @@ def lanes(spec: ModelSpec, device: Device) -> tuple[Shape, Device]:
     if device.provider != "cpu":
         # One run copies its inputs while the other computes.
         return Shape(2, rows, 0.1, spec.queue_delay), replace(device, threads=1)
-    # On CPU a batch only saves per-call overhead. Runs side by side fill the cores better than one run's threads do,
-    # and those threads still speed up a lone job. A slow model runs alone, since its working memory is large.
-    threads = 1 if spec.trial_seconds < _QUICK else device.threads
-    runs = 1 if spec.trial_seconds > _SLOW else device.threads
+    # On CPU a batch only saves per-call overhead, and runs side by side fill the cores better than one run's threads.
+    # A slow model runs alone all the same, since its working memory is large and its caller waits long.
+    runs, threads = (1, device.threads) if spec.trial_seconds > _SLOW else (device.threads, 1)
     return Shape(runs, rows, 0.005, spec.queue_delay), replace(device, threads=threads)
 
 

@@ -91,7 +91,9 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
             self._in_poll = None
         for lease, pool, text, jobs, part in leased:
             names = jobs.decode(errors="replace").split()
-            self._hand_over(Taken(lease.decode(), float(now), names, part.decode(errors="replace"), len(text)), pool, text)
+            self._hand_over(
+                Taken(lease.decode(), float(now), names, part.decode(errors="replace"), len(text)), pool, text
+            )
         return True
 
     def _hand_over(self, taken: Taken, pool: bytes, text: bytes) -> None:

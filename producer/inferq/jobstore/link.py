@@ -53,7 +53,8 @@ def arguments(**values: object) -> bytes:
 def connect(settings: Settings) -> redis.asyncio.Redis:
     url = settings.redis_url or ""
     options: dict[str, Any] = {
-        "socket_timeout": SOCKET_SECONDS,
+        # Link times each command itself. On Python 3.11, redis-py's own timeout can swallow a task's cancellation.
+        "socket_timeout": None,
         "socket_connect_timeout": SOCKET_SECONDS / 2,
         "socket_keepalive": True,
         "retry": Retry(NoBackoff(), 0),
@@ -114,10 +115,15 @@ class Link:
         return await self._retrying(attempt)
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        started, delay = time.monotonic(), 0.0
+        started, delay, task = time.monotonic(), 0.0, asyncio.current_task()
+        cancels = task.cancelling() if task else 0
         while True:
             try:
-                return await attempt()
+                async with asyncio.timeout(SOCKET_SECONDS):
+                    answer = await attempt()
+                if task and task.cancelling() > cancels:  # Asking a sentinel still can.
+                    raise asyncio.CancelledError
+                return answer
             except exceptions.AuthenticationError as error:
                 raise self._unavailable(error) from None
             except (*_PASSING, exceptions.ResponseError) as error:
@@ -134,7 +140,7 @@ class Link:
 
     def _unavailable(self, cause: Exception) -> InferqError:
         where = ";".join(map(redact, (self.settings.redis_url or "").split(";")))
-        return InferqError("unavailable", f"Redis at {where} is unavailable: {str(cause).rstrip('.')}.")
+        return InferqError("unavailable", f"Redis at {where} is unavailable: {str(cause).rstrip('.') or 'no answer'}.")
 
     async def close(self) -> None:
         await self.redis.aclose()

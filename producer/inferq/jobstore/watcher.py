@@ -144,7 +144,7 @@ class Watcher:
                 self._reread(self._listeners)
 
     async def close(self) -> None:
-        # redis-py swallows a cancellation that meets the end of a write, so it is repeated until it takes.
+        # Asking a sentinel can swallow a cancellation, so it is repeated until it takes.
         while running := [task for task in self._tasks if task.cancel()]:
             await asyncio.wait(running, timeout=0.05)
         self._tasks = []

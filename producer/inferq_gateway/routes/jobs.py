@@ -35,7 +35,7 @@ class Job(BaseModel):
     state: State
     model: str
     error: Problem | None
-    link: str | None = Field(description="A signed link to a finished embedding, good for an hour.")
+    link: str | None = Field(description="A signed link to the .npy or .npz of a job that succeeded, good for an hour.")
     note: str | None = Field(description="Why a queued job is not moving.")
 
 
@@ -49,7 +49,13 @@ async def _status(job: AsyncJob[Any], request: Request, wait: float) -> JobStatu
 @router.get("/{id}", response_model=Job)
 async def get_job(service: Served, request: Request, id: str, wait: Wait = 0) -> Response:
     """Where the job stands."""
-    return Json(await callbacks.describe(service.deployment, await _status(service.q.job(id), request, wait)))
+    job = service.q.job(id)
+    status = await _status(job, request, wait)
+    described = await callbacks.describe(service.deployment, status)
+    if status.kind == "infer" and status.state == "succeeded":
+        with contextlib.suppress(InferqError):  # The state is worth having even while S3 is away.
+            described["link"] = await service.link_outputs(job)
+    return Json(described)
 
 
 @router.delete("/{id}", response_model=Job)
