@@ -35,8 +35,8 @@ def tiny(rig):
     rate, trip = found["celery"]
     yield row("One tiny `infer`, round trip", found["trip"] * 1000, "ms", "bare Celery no-op", trip * 1000, "≤ 2")
     yield row("Tiny tensors by `infer_many`", found["many"], "jobs/s", "bare Celery no-op", rate, "≥ 10")
-    work = "Tiny tensors by `infer`, one message each, with all guarantees"
-    yield row(work, found["singles"], "jobs/s", "bare Celery no-op, with none", rate, "≥ 0.95")
+    work = "Tiny tensors by `infer`, one message each"
+    yield row(work, found["singles"], "jobs/s", "bare Celery no-op", rate, "≥ 0.95")
 
 
 def durability(rig):

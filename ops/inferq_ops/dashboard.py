@@ -26,7 +26,7 @@ def serve(settings: Settings, host: str, port: int, *, read_only: bool = True) -
     options.enable_events = False  # Workers always send them.
     options.max_tasks = 20_000
     options.purge_offline_workers = 3600
-    options.tasks_columns = "name,uuid,state,args,result,exception,received,runtime,worker"
+    options.tasks_columns = "name,uuid,state,args,runtime,worker,received,result,exception"
     # Flower leaves this page open even when it has a password.
     monitor.Metrics.get = tornado.web.authenticated(monitor.Metrics.get)
     app = make_app(settings)

@@ -135,10 +135,7 @@ class Batcher(Generic[P, R]):
                 os.nice(10 * self.shape.humble)  # On Linux this is the thread's own.
                 Path("/proc/thread-self/comm").write_text(self._stage)  # for top and profilers
         while (batch := self._next()) is not None:
-            if self._together:
-                answers = self._run(batch) if batch else []
-            else:
-                answers = self._run_each(batch)
+            answers = self._run(batch) if self._together and batch else self._run_each(batch)
             self._loop.call_soon_threadsafe(_answer, batch, answers)
             del batch, answers
 
