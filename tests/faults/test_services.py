@@ -115,6 +115,13 @@ def test_a_producer_killed_in_mid_submit_leaves_no_job_queued_for_ever(q, hire, 
     assert {json.loads(record)["status"] for record in records} == {"SUCCESS"}
 
 
+def test_a_job_left_by_a_killed_command_goes_to_the_default_pool(q, hire, stack):
+    with Client(stack.settings, pool="command-0123") as killed:
+        job = killed.embed(picture(1), "light")
+    hire()
+    assert_right([q.job(job.id)], [1])
+
+
 def test_jobs_and_runs_wait_while_s3_is_down_for_a_minute(q, hire, origin, stack, keeper, tmp_path):
     q.models.get("light")
     (tmp_path / "urls.txt").write_text("\n".join(map(origin.url, range(300))))

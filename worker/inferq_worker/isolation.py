@@ -62,7 +62,7 @@ class Isolation:
                 f"The worker process died in each of {TRIES} tries, twice while running nothing else. "
                 "Look in its log for a crash, or for too little memory.",
             )
-        return await (self._run_alone(item, work) if len(history) >= _LOSSES_BEFORE_ALL_STAGES else work())
+        return await (self._run_alone(item, work) if history.count("lost") >= _LOSSES_BEFORE_ALL_STAGES else work())
 
     def is_alone(self, item: Item) -> bool:
         return item is self._alone

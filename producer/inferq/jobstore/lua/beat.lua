@@ -21,7 +21,7 @@ if a.private then call('ZADD', PRIVATE, now + 2 * a.seconds, a.private) end
 
 -- After a restart of Redis every deadline has passed, though its owner may be well. Let them call in first.
 if tonumber(string.match(call('INFO', 'server'), 'uptime_in_seconds:(%d+)')) > a.seconds / 2 then
-  for _, lease in overdue(LEASES) do release(lease, 'crash') end
+  release_lost(call('ZRANGEBYSCORE', LEASES, '-inf', now), 'crash')
   for _, run in overdue(ACTIVE) do end_run(run, 'interrupted', a.record_seconds) end
   for _, pool in overdue(PRIVATE) do
     while call('RPOPLPUSH', QUEUE .. pool, QUEUE .. a.default_pool) do end
@@ -34,7 +34,12 @@ for _, state in ipairs({'succeeded', 'failed', 'cancelled'}) do
   if expired > 0 then call('ZREMRANGEBYRANK', ENDED .. state, 0, expired - 1) end
 end
 for _, pool in ipairs(call('SMEMBERS', POOLS)) do
-  if call('EXISTS', QUEUE .. pool) == 0 then call('SREM', POOLS, pool) end
+  if call('EXISTS', QUEUE .. pool) == 0 then
+    call('SREM', POOLS, pool)
+  elseif string.find(pool, '^command%-') then
+    -- Its command may have been killed before any of its workers called in.
+    call('ZADD', PRIVATE, 'NX', now + 2 * a.seconds, pool)
+  end
 end
 for _, run in ipairs(call('ZRANGE', RUNS, 0, 99)) do
   if call('EXISTS', RUN .. run) == 0 then call('ZREM', RUNS, run) end

@@ -97,19 +97,32 @@ local function admit(message)
 end
 
 -- The one way in which a lease ends: a message with work left goes back to the front of its queue.
--- `fate` is how its worker was lost ('crash' or 'hang'), or nil. Only what ran alone gets the blame.
-local function release(lease, fate)
-  local held = call('HMGET', LEASE .. lease, 'message', 'pool', 'alone')
+-- `entry`, if given, is added to the message's history.
+local function release(lease, entry)
+  local held = call('HMGET', LEASE .. lease, 'message', 'pool')
   call('DEL', LEASE .. lease)
   call('ZREM', LEASES, lease)
   local message = held[1]
   if not message then return end
   if #mark(header(message, 'jobs'), QUEUED_HEAD) == 0 and not part_is_open(header(message, 'part')) then return end
-  if fate then
-    local entry = held[3] and held[3] ~= '' and (fate .. ':' .. held[3]) or 'lost'
-    message = string.gsub(message, '"inferq_history": ?"', '%0' .. entry .. ' ', 1)
-  end
+  if entry then message = string.gsub(message, '"inferq_history": ?"', '%0' .. entry .. ' ', 1) end
   enqueue('RPUSH', held[2], message)
+end
+
+-- Ends the leases of workers that were lost by `fate`, 'crash' or 'hang'. What ran alone gets the blame, as FATE:ITEM,
+-- and the worker's other messages were 'near' it. If nothing ran alone, all are just 'lost'.
+local function release_lost(leases, fate)
+  local blame, explained = {}, {}
+  for _, lease in ipairs(leases) do
+    local alone = call('HGET', LEASE .. lease, 'alone')
+    if alone and alone ~= '' then
+      blame[lease], explained[string.match(lease, '^[^/]*')] = fate .. ':' .. alone, true
+    end
+  end
+  for index = #leases, 1, -1 do
+    local lease = leases[index]
+    release(lease, blame[lease] or explained[string.match(lease, '^[^/]*')] and 'near' or 'lost')
+  end
 end
 
 local function keep_until(key, deadline)

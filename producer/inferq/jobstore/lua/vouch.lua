@@ -1,10 +1,13 @@
 -- Speaks for a worker process: with `seconds` its leases go on, and without they end by `fate`.
-local prefix = a.worker .. '/'
-local leases = call('ZRANGE', LEASES, 0, -1)
-for index = #leases, 1, -1 do
-  local lease = leases[index]
-  if string.sub(lease, 1, #prefix) == prefix then
-    if a.seconds then call('ZADD', LEASES, now + a.seconds, lease) else release(lease, a.fate) end
+local prefix, own = a.worker .. '/', {}
+for _, lease in ipairs(call('ZRANGE', LEASES, 0, -1)) do
+  if string.sub(lease, 1, #prefix) == prefix then own[#own + 1] = lease end
+end
+if a.fate then
+  release_lost(own, a.fate)
+else
+  for index = #own, 1, -1 do
+    if a.seconds then call('ZADD', LEASES, now + a.seconds, own[index]) else release(own[index]) end
   end
 end
 if not a.seconds and a.fate ~= 'hang' then
