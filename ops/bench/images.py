@@ -145,8 +145,8 @@ def dinov2(rig):
     reduced = "dinov2-small-" + ("int8" if rig.q.workers()[0].device == "cpu" else "fp16")
     rig.embed(rig.listed(rig.urls(20)), reduced)
     rates = rig.medians(
-        fp32=lambda: rig.embed(rig.listed(rig.urls(3 * count)), "dinov2-small"),
-        bare=lambda: bare_loop(path, count),
+        fp32=lambda: rig.embed(rig.listed(rig.urls(4 * count)), "dinov2-small"),
+        bare=lambda: bare_loop(path, 2 * count),
         reduced=lambda: rig.embed(rig.listed(rig.urls(6 * count)), reduced),
         Daft=lambda: rig.peer("daft", path, rig.listed(rig.urls(2 * count)), 10),
         fastembed=lambda: rig.peer("fastembed", path, rig.files(count + 20), 1),

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
-import resource
 import signal
 import socket
 from typing import Any
@@ -14,6 +12,7 @@ import uvloop
 
 from inferq.aio import AsyncClient
 from inferq.errors import InferqError
+from inferq.process import prepare_to_serve
 from inferq.settings import Settings
 from inferq_gateway import access
 from inferq_gateway.app import make_app
@@ -35,9 +34,7 @@ def serve(settings: Settings, host: str, port: int, grpc_port: int, *, no_token:
         raise InferqError(
             "forbidden", "The gateway has no token. Set INFERQ_TOKEN, or pass --no-token to serve loopback without one."
         )
-    with contextlib.suppress(ValueError, OSError):  # Each waiting caller holds a socket.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (65_536 if most < 0 else min(most, 65_536), most))
+    prepare_to_serve()
     uvloop.run(_serve(settings, host, port, grpc_port, None if no_token else settings.token))
 
 
@@ -79,8 +76,6 @@ async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        gc.freeze()  # Collections then pass over all that the imports made.
-        gc.set_threshold(20_000)  # A request's objects are then mostly freed before any collection meets them.
         await grpc.start()
         serving = asyncio.create_task(http.serve([listener]))
         serving.add_done_callback(lambda _: stop.set())

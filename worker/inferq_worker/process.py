@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
-import resource
 import signal
 import sys
 import threading
@@ -18,6 +16,7 @@ import uvloop
 
 from inferq.errors import InferqError
 from inferq.jobstore.leases import Fate, WorkerReport
+from inferq.process import prepare_to_serve
 from inferq.settings import Settings
 from inferq_worker import gpus, logs
 from inferq_worker.consumer import Consumer
@@ -184,15 +183,10 @@ def main() -> None:
     logs.configure(assignment.name, settings.log_format)
     os.set_inheritable(pulse, False)
     os.set_blocking(pulse, False)
-    with contextlib.suppress(ValueError, OSError):  # Slow downloads hold a socket and a file each.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (65_536 if most < 0 else min(most, 65_536), most))
+    prepare_to_serve()
 
     # A decoding thread needs the interpreter's lock for microseconds, and should not wait 5 ms for each.
     sys.setswitchinterval(0.0005)
-    # A message's jobs make thousands of short-lived objects, and each collection would walk all that was imported.
-    gc.freeze()
-    gc.set_threshold(20_000)
 
     async def run() -> None:
         await Worker(settings, assignment, pulse).run()
