@@ -24,8 +24,7 @@ endif
 # Always pip, which heeds a locally configured CPU build of torch.
 .venv-export/.ready: pyproject.toml $(PINS) ops/constraints-export.txt
 	$(PYTHON) -m venv .venv-export
-	.venv-export/bin/python -m pip install --quiet -c $(PINS) -c ops/constraints-export.txt -e '.[export]' \
-		hypothesis pytest pytest-timeout
+	.venv-export/bin/python -m pip install --quiet -c $(PINS) -c ops/constraints-export.txt -e '.[dev,export]'
 	@touch $@
 
 .venv-peers/.ready: ops/bench/peers.txt

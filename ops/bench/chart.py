@@ -21,9 +21,8 @@ for index, row in enumerate(rows, 1):
     width = SCALE * min(ratio, LONGEST)
     label = escape(f"{row['work'].replace('`', '')} / {row['peer']}")
     print(f'<text x="{LEFT - 8}" y="{y + 13}" text-anchor="end">{label}</text>')
-    print(
-        f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="18" fill="{"#2a7ab0" if ratio >= target else "#e0a040"}"/>'
-    )
+    colour = "#2a7ab0" if ratio >= target else "#e0a040"
+    print(f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="18" fill="{colour}"/>')
     if target < LONGEST:
         print(f'<rect x="{LEFT + SCALE * target - 1:.0f}" y="{y - 2}" width="2" height="22"/>')
     print(f'<text x="{LEFT + SCALE * LONGEST + 10}" y="{y + 13}">{ratio:.2f}×</text>')
