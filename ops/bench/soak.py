@@ -25,10 +25,12 @@ def soak(rig):
             assert sum(job.wait().state == "succeeded" for job in q.as_completed(jobs)) == 980
             if done in (10_000, 100_000):
                 time.sleep(6)
+                memory = server.info("memory")
                 marks[done] = {
                     "a worker": rig.worker_processes()[0].memory_info().rss,
                     "the client": psutil.Process(os.getpid()).memory_info().rss,
-                    "Redis": server.info("memory")["used_memory"],
+                    # Lua's garbage comes and goes by megabytes, which is more than all else that is left.
+                    "Redis": memory["used_memory"] - memory.get("used_memory_vm_eval", 0),
                 }
     rig.stack.settings = usual
     rig.hire()
