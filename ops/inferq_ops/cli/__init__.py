@@ -35,6 +35,8 @@ app.add_typer(runs.app, name="runs")
 
 
 def main() -> None:
+    # A shell starts background commands with SIGINT ignored, and SIGTERM is passed on as SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         app()
