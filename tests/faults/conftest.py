@@ -6,7 +6,7 @@ import pytest
 from inferq import Client
 from inferq_ops.stack import LocalStack
 from tests.support import graphs
-from tests.support.processes import Command, until
+from tests.support.processes import until
 from tests.support.stacks import redis_of
 
 FAULTY_CONFIG = """
@@ -52,13 +52,6 @@ def hire(q, cli):
         return supervisor
 
     return start
-
-
-@pytest.fixture
-def cli(stack):
-    command = Command(INFERQ_HOME=stack.settings.home, **stack.variables)
-    yield command
-    command.close()
 
 
 @pytest.fixture
