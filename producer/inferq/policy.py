@@ -39,7 +39,7 @@ class Policy:
     """A list of hosts (`cdn.corp`, `*.corp`, `10.0.0.5:8080`), CIDR ranges, and `s3://` and `file://` prefixes."""
 
     def __init__(self, rules: Iterable[str]) -> None:
-        self._files: list[Path] = []
+        self._files: list[str] = []
         self._s3: list[str] = []
         self._hosts: list[tuple[str, int | None]] = []
         self._networks: list[tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, int | None]] = []
@@ -53,7 +53,7 @@ class Policy:
 
     def _add(self, rule: str) -> None:
         if rule.startswith("file:///"):
-            return self._files.append(path_of(rule).resolve())
+            return self._files.append(str(path_of(rule).resolve()).rstrip("/") + "/")
         if rule.startswith("s3://") and rule.strip("/") != "s3:":
             return self._s3.append(rule.rstrip("/") + "/")
         with contextlib.suppress(ValueError):
@@ -66,12 +66,12 @@ class Policy:
         except ValueError:
             return self._hosts.append((parts.hostname.rstrip("."), parts.port))
 
-    def allows_file(self, path: Path | str) -> bool:
-        """Links are followed first, so that none leads out of an allowed folder."""
-        if not self._files or "\0" in str(path):
-            return False
-        real = os.path.realpath(path) + "/"
-        return any(real.startswith(f"{folder}/".replace("//", "/")) for folder in self._files)
+    def allowed_file(self, path: Path) -> str | None:
+        """The real path, if that is allowed. Links are followed first, so that none leads out of an allowed folder."""
+        if not self._files or not path.is_absolute() or "\0" in str(path):
+            return None
+        real = os.path.realpath(path)
+        return real if any(map(f"{real}/".startswith, self._files)) else None
 
     def allows_s3(self, uri: str) -> bool:
         return ".." not in uri.split("/") and any(f"{uri}/".startswith(prefix) for prefix in self._s3)

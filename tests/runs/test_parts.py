@@ -52,6 +52,17 @@ def test_finished_parts_keep_their_place_when_other_files_change_size(sizes, ran
     assert max(len(shard.entries) for shard in shards) <= RUN.max_part_rows
 
 
+def test_a_run_ends_in_small_parts():
+    rows = [len(shard.entries) for shard in cut([10] * 200, 9, {})]
+    assert (max(rows), rows[-4:]) == (RUN.max_part_rows, [1] * 4)
+
+
+def test_images_that_lie_in_memory_are_not_read_ahead():
+    chunks = iter([Chunk([Entry("a.tar#1.jpg", data=b"x", size=1)] * 3)] * 10)
+    assert len(Cutter(chunks, RUN, {}).next().entries) == 3
+    assert len(list(chunks)) == 9
+
+
 def test_parts_are_bounded_in_bytes():
     spec = ModelSpec(name="sam", version=1, inputs=(), outputs=(), trial_seconds=0.01)
     assert cutter.part_rows(spec, (1, 256, 64, 64)) == (16, 16)

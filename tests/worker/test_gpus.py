@@ -69,6 +69,29 @@ def test_each_process_is_pinned_named_and_given_its_cores(start, options, env, p
     assert sum(worker.cores for worker in reports()) == max(devices.usable_cores(), len(pinned))
 
 
+@pytest.mark.parametrize(
+    ("cores", "memory", "gpu_memory", "shares"),
+    [
+        (2, 24, [], [1, 1]),
+        (2, 4, [], [2]),
+        (8, 16, [], [4, 4]),
+        (16, 128, [], [1] * 16),
+        (16, 128, [80], [2] * 8),
+        (8, 128, [16], [4, 4]),
+        (2, 128, [80] * 4, [1] * 4),
+    ],
+)
+def test_there_is_a_process_for_each_core_where_memory_allows(monkeypatch, cores, memory, gpu_memory, shares):
+    monkeypatch.setattr(devices, "usable_cores", lambda: cores)
+    monkeypatch.setattr(devices, "usable_memory", lambda: memory << 30)
+    monkeypatch.setattr(
+        gpus, "visible", lambda: [gpus.Gpu(n, f"GPU-{n}", "A", gb << 30) for n, gb in enumerate(gpu_memory)]
+    )
+    plan = devices.plan(None, ["default"])
+    assert [each.cores for each in plan] == shares
+    assert {each.threads for each in plan} == {min(cores, 4)}
+
+
 def test_sixteen_cores_feed_a_gpu_through_several_processes(monkeypatch):
     monkeypatch.setattr(devices, "usable_cores", lambda: 32)
     monkeypatch.setattr(gpus, "visible", lambda: [gpus.Gpu(0, FIRST, "A", 1000), gpus.Gpu(1, SECOND, "A", 1000)])

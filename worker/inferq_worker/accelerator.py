@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 def open_device(settings: Settings, assignment: Assignment) -> Device:
     """Raises if a GPU was assigned and CUDA does not work."""
     if assignment.gpu is None:
-        return Device("cpu", assignment.cores)
+        return Device("cpu", assignment.threads)
     from inferq_models import cuda
 
     driver = gpus.driver()
     kind = re.sub(r"[^\w.]+", "-", f"{assignment.gpu_name} {driver.version if driver else ''}")
     device = Device(
-        assignment.provider, assignment.cores, assignment.gpu_bytes, settings.home / "cache" / "engines" / kind
+        assignment.provider, assignment.threads, assignment.gpu_bytes, settings.home / "cache" / "engines" / kind
     )
     works = cuda.check(device, driver.cuda if driver else None)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -45,6 +46,7 @@ class Shape:
     """A batch has at most `rows` rows, and no more than take about `seconds`. It waits up to `delay` to fill.
 
     Threads that are `humble` give way to the process's others when cores are short.
+    Batches that will be `padded` to a power of two aim for one.
     """
 
     threads: int
@@ -52,6 +54,7 @@ class Shape:
     seconds: float
     delay: float = 0
     humble: bool = False
+    padded: bool = False
 
 
 @dataclass(slots=True)
@@ -105,7 +108,8 @@ class Batcher(Generic[P, R]):
     @property
     def rows(self) -> int:
         """The size of batch that it now aims for."""
-        return max(1, min(self._most_rows, int(self.shape.seconds / (self.row_seconds or self.shape.seconds))))
+        rows = max(1, int(self.shape.seconds / (self.row_seconds or self.shape.seconds)))
+        return min(self._most_rows, 1 << round(math.log2(rows)) if self.shape.padded else rows)
 
     def submit(self, item: Item, payload: P, key: Hashable = None, rows: int = 1) -> asyncio.Future[R]:
         """Only items with equal `key` share a batch."""

@@ -37,9 +37,9 @@ class Context(Deployment):
         self.stats = Stats()
         self.backlog = Backlog(self.cores, lambda: self.spawn(self.leases.wake(self.name)))
         budget = settings.model_memory_bytes or min(assignment.memory_bytes, assignment.gpu_bytes or 1 << 62) // 2
-        self.models = LoadedModels(self, self.spec, open_device(settings, assignment), budget, self.watch)
+        self.models = LoadedModels(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watch)
         self.pipeline = Pipeline(self, self.models, self.cores, self.watch, self.stats)
-        self.publisher = publish.Publisher(self, self.cores)
+        self.publisher = publish.Publisher(self, assignment.threads)
         self.staged_inputs = Slots(lambda: _STAGED_BYTES)
         self.computing: dict[str, asyncio.Future[bytes | None]] = {}
         """The embeddings that jobs are computing now, by their URI."""

@@ -18,7 +18,8 @@ from inferq_worker import gpus
 
 Provider = Literal["cpu", "cuda", "tensorrt"]
 
-_CORES_PER_PROCESS = 4  # about as many as one interpreter can keep busy with decoding
+_MOST_CORES = 4  # for one process, and for one run of a model
+_PROCESS_BYTES = 6 << 30  # of memory, and of a GPU's, so that each can hold a large model
 _MOST_PER_GPU = 8  # each has a CUDA context and a copy of the weights
 _GPU_SHARE = 0.85  # the rest is for those contexts
 _PROVIDER_NAMES = {
@@ -40,11 +41,13 @@ class Choice:
 class Assignment(Frozen):
     """What one worker process is given. A `private` pool belongs to the command that started it.
 
+    A slow model may use `threads` cores, which can be more than the process's share.
     `gpu` is a UUID, and `gpu_bytes` this process's share of its memory.
     """
 
     name: str
     cores: int
+    threads: int
     memory_bytes: int
     pools: tuple[str, ...] = (DEFAULT_POOL,)
     private: str | None = None
@@ -95,6 +98,13 @@ def shares(total: int, count: int) -> list[int]:
     return [max(1, total // count + (index < total % count)) for index in range(count)]
 
 
+def _process_count(cores: int, found: Sequence[gpus.Gpu]) -> int:
+    """One for each core where memory allows, since threads that share Python's lock leave cores idle."""
+    held = min([usable_memory(), *(gpu.memory_bytes * len(found) for gpu in found)]) // _PROCESS_BYTES
+    count = max(min(cores, held), math.ceil(cores / _MOST_CORES))
+    return len(found) * min(math.ceil(count / len(found)), _MOST_PER_GPU) if found else count
+
+
 def plan(
     count: int | None, pools: Sequence[str], private: str | None = None, choice: Choice | None = None
 ) -> list[Assignment]:
@@ -104,9 +114,7 @@ def plan(
         found = []
     else:
         found = gpus.chosen(choice.gpus or "all") if choice.gpus or choice.tensorrt else gpus.visible()
-    if count is None:
-        count = math.ceil(cores / _CORES_PER_PROCESS)
-        count = len(found) * min(math.ceil(count / len(found)), _MOST_PER_GPU) if found else count
+    count = _process_count(cores, found) if count is None else count
     assignments = []
     for index, share in enumerate(shares(cores, count)):
         gpu = found[index % len(found)] if found else None
@@ -114,6 +122,7 @@ def plan(
         assignment = Assignment(
             name=f"{label}-{os.getpid()}-{index}@{socket.gethostname()}",
             cores=share,
+            threads=max(share, min(cores, _MOST_CORES)),
             memory_bytes=usable_memory() // count,
             pools=tuple(pools),
             private=private,

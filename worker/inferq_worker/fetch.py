@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import hashlib
+import io
 import os
 import stat
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 from aiohttp.abc import AbstractResolver
@@ -203,9 +203,9 @@ class Fetcher:
         name = printable(str(path), 300)
 
         def read() -> bytes:
-            if not path.is_absolute() or not self._policy.allows_file(path):
+            if (real := self._policy.allowed_file(path)) is None:
                 raise denied(name, "workers may not read that path")
-            return _read_file(path, name, limit)
+            return _read_file(real, name, limit)
 
         return Held(name, read)
 
@@ -213,13 +213,14 @@ class Fetcher:
         await self.downloader.close()
 
 
-def _read_file(path: Path, name: str, limit: int) -> bytes:
+def _read_file(path: str, name: str, limit: int) -> bytes:
     try:
-        found = path.stat()
+        found = os.stat(path)  # noqa: PTH116  Making a Path costs as much as the call.
         if not stat.S_ISREG(found.st_mode):
             raise InferqError("fetch_failed", f"{name} is not a regular file.")
         if found.st_size > limit:
             raise too_large(name, limit)
-        return path.read_bytes()
+        with io.FileIO(path) as file:
+            return file.readall()
     except OSError as error:
         raise InferqError("fetch_failed", f"{name} cannot be read: {error.strerror}.") from None

@@ -32,12 +32,14 @@ class LoadedModels:
         deployment: Deployment,
         resolve: Callable[[str], Awaitable[ModelSpec]],
         device: Device,
+        cores: int,
         budget: int,
         watch: Watch,
     ) -> None:
         self._deployment = deployment
         self._resolve = resolve
         self._device = device
+        self._cores = cores
         self._budget = budget
         self._watch = watch
         self._cache = deployment.settings.home / "cache" / "models"
@@ -85,7 +87,7 @@ class LoadedModels:
         return model
 
     async def _open_graph(self, spec: ModelSpec, folder: Path) -> Served:
-        shape, device = lanes(spec, self._device)
+        shape, device = lanes(spec, self._device, self._cores)
 
         def open_runner() -> OnnxRunner:
             with self._watch.running([]):
@@ -96,19 +98,19 @@ class LoadedModels:
                 return (feeder.FeedingRunner if feeder.can_feed(spec) else OnnxRunner)(spec, folder, device)
 
         runner = await asyncio.to_thread(open_runner)
-        return ServedGraph(spec, folder, runner, shape, self._device.threads, self._watch)
+        return ServedGraph(spec, folder, runner, shape, self._cores, self._watch)
 
     async def _open_python(self, spec: ModelSpec, folder: Path) -> Served:
         program = await asyncio.to_thread(Program, spec, folder, self._device)
         provider = PROVIDERS[self._device.provider]
-        model = ServedPython(program, provider, self._calls, self._device.threads, self._watch)
+        model = ServedPython(program, provider, self._calls, self._cores, self._watch)
         await model.started()
         return model
 
     async def _open_ensemble(self, spec: ModelSpec, folder: Path) -> Served:
         async with contextlib.AsyncExitStack() as held:
             steps = [await held.enter_async_context(self.using(step.model)) for step in spec.steps]
-            return ServedEnsemble(spec, folder, steps, self._device.threads)
+            return ServedEnsemble(spec, folder, steps, self._cores)
 
     async def finalize(self) -> None:
         """Gives Python models a moment to clean up before the process ends."""

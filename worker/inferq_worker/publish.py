@@ -25,9 +25,9 @@ from inferq_worker.lifeline import tied
 
 
 class Publisher:
-    def __init__(self, deployment: Deployment, cores: int) -> None:
+    def __init__(self, deployment: Deployment, threads: int) -> None:
         self._deployment = deployment
-        self._cores = cores
+        self._threads = threads
         self._scratch = deployment.settings.home / "cache" / "scratch"
         self._one_at_a_time = asyncio.Lock()
 
@@ -120,7 +120,7 @@ class Publisher:
             "options": request.options,
             "max_bytes": settings.max_model_bytes,
             "out": str(folder / "out"),
-            "threads": self._cores,
+            "threads": self._threads,
             "allow_python": settings.allow_python_models,
             "catalog": {} if request.hub else await self._catalog(),
         }

@@ -30,15 +30,15 @@ class _Call(NamedTuple):
     rows: int
 
 
-def lanes(spec: ModelSpec, device: Device) -> tuple[Shape, Device]:
+def lanes(spec: ModelSpec, device: Device, cores: int) -> tuple[Shape, Device]:
     """How many runs go on at once, in what batches, and with how many threads each."""
     rows = max(spec.max_batch, 1)
     if device.provider != "cpu":
         # One run copies its inputs while the other computes.
-        return Shape(2, rows, 0.1, spec.queue_delay), replace(device, threads=1)
+        return Shape(2, rows, 0.1, spec.queue_delay, padded=True), replace(device, threads=1)
     # On CPU a batch only saves per-call overhead, and runs side by side fill the cores better than one run's threads.
     # A slow model runs alone all the same, since its working memory is large and its caller waits long.
-    runs, threads = (1, device.threads) if spec.trial_seconds > _SLOW else (device.threads, 1)
+    runs, threads = (1, device.threads) if spec.trial_seconds > _SLOW else (cores, 1)
     return Shape(runs, rows, 0.005, spec.queue_delay), replace(device, threads=threads)
 
 

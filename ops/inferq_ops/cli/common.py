@@ -71,11 +71,13 @@ async def connected(
     allow_output: Sequence[str] = (),
     private: bool = True,
     gpus: bool = True,
+    many: bool = False,
 ) -> AsyncIterator["AsyncClient"]:
     """A client of the deployment, of the stack that `inferq up` runs, or of one that lasts as long as the block.
 
     Workers started here may read what this command was given, so they take only its work, from a private pool.
-    With `private=False` they take the jobs that wait in the home instead.
+    With `private=False` they take the jobs that wait in the home instead. Unless there are `many` jobs or rows, one
+    process is enough.
     """
     settings = Settings.load()
     Policy([*settings.fetch_allow, *allow_fetch])
@@ -85,7 +87,7 @@ async def connected(
         if not settings.redis_url:
             stack.join()
             if workers and not standing:
-                own = _start_workers(stack, allow_fetch, allow_output, private, gpus)
+                own = _start_workers(stack, allow_fetch, allow_output, private, gpus, None if many else 1)
         from inferq.aio import AsyncClient  # While the services and the workers start.
 
         if not settings.redis_url:
@@ -97,12 +99,12 @@ async def connected(
 
 
 def _start_workers(
-    stack: LocalStack, fetch: Sequence[str], output: Sequence[str], private: bool, gpus: bool
+    stack: LocalStack, fetch: Sequence[str], output: Sequence[str], private: bool, gpus: bool, count: int | None
 ) -> Workers:
     pool, given = f"command-{os.urandom(6).hex()}" if private else None, stack.settings
     changes = {"fetch_allow": (*given.fetch_allow, *fetch), "output_allow": (*given.output_allow, *output)}
     stack.settings = given.model_copy(update={**changes, "pool": pool, "grace_seconds": 0})
-    return stack.start_workers(devices.plan(None, [pool or DEFAULT_POOL], pool, devices.Choice(cpu=not gpus)))
+    return stack.start_workers(devices.plan(count, [pool or DEFAULT_POOL], pool, devices.Choice(cpu=not gpus)))
 
 
 @contextlib.asynccontextmanager

@@ -74,7 +74,7 @@ def embed(
 
         loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.follower"))
         outputs = [out] if out.startswith("s3://") else []
-        async with common.connected(workers=not detach, allow_fetch=rules, allow_output=outputs) as q:
+        async with common.connected(workers=not detach, allow_fetch=rules, allow_output=outputs, many=True) as q:
             await loading
             run = await api.begin(
                 lambda: q.deployment,

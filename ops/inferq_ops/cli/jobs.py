@@ -81,7 +81,7 @@ def wait(
     from inferq_ops.cli import common
 
     async def call() -> "list[JobStatus]":
-        async with common.connected(workers=True, private=False) as q:
+        async with common.connected(workers=True, private=False, many=True) as q:
             return await asyncio.gather(*(q.job(each).wait(timeout) for each in ids))
 
     statuses = common.run(call())

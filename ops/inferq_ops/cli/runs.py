@@ -85,7 +85,7 @@ def wait(
     from inferq_ops.cli import common
 
     async def waiting() -> int:
-        async with common.connected(workers=True, private=False) as q:
+        async with common.connected(workers=True, private=False, many=True) as q:
             return await see_through(q.deployment, q.run(run), as_json, timeout)
 
     raise typer.Exit(common.run(waiting()))

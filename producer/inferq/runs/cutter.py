@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from inferq.specs import ModelSpec, Shape
 MAX_ROWS = 500
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_INPUT_BYTES = 256 << 20
+_TAPER = 4  # a part has at most one in so many of the rows that are left
 _HELD_WEIGHT = 8  # tar members wait in memory, so fewer of their bytes make a shard
 
 
@@ -91,6 +93,8 @@ class Cutter:
             return own.rows, own.rows
         run = self._run
         usual = min(max(self.rows // 16, run.first_part_rows), run.max_part_rows)
+        # The last parts are small too, so that the workers finish together.
+        usual = max(1, max(self._rows_left(_TAPER * usual), run.first_part_rows) // _TAPER)
         later = bisect.bisect(self._numbers, self.parts)
         if later == len(self._numbers):
             return 1, usual
@@ -100,6 +104,20 @@ class Cutter:
         fewest = max(1, gap - others * run.max_part_rows)
         return fewest, max(fewest, min(usual, gap - others))
 
+    def _rows_left(self, most: int) -> int:
+        """Reads ahead to count up to `most`, but not through images that would wait in memory."""
+        rows = 0
+        for index in itertools.count():
+            if index == len(self._waiting):
+                self._waiting.extend(itertools.islice(self._chunks, 1))
+            if index == len(self._waiting):
+                return rows
+            entries = self._waiting[index].entries
+            rows += len(entries)
+            if rows >= most or any(entry.data for entry in entries):
+                break
+        return most
+
     def _take(self, fewest: int, most: int) -> list[Chunk]:
         pieces: list[Chunk] = []
         rows = weight = 0
@@ -107,12 +125,12 @@ class Cutter:
             for count, entry in enumerate(chunk.entries):
                 weight += entry.size * (1 if entry.data is None else _HELD_WEIGHT)
                 if rows >= fewest and weight > MAX_INPUT_BYTES:
-                    self._waiting.append(chunk.slice(count, len(chunk.entries)))
+                    self._waiting.appendleft(chunk.slice(count, len(chunk.entries)))
                     return [*pieces, chunk.slice(0, count)] if count else pieces
                 rows += 1
                 if rows == most:
                     if count + 1 < len(chunk.entries):
-                        self._waiting.append(chunk.slice(count + 1, len(chunk.entries)))
+                        self._waiting.appendleft(chunk.slice(count + 1, len(chunk.entries)))
                     return [*pieces, chunk.slice(0, count + 1)]
             pieces.append(chunk)
         return pieces

@@ -1,5 +1,6 @@
 """Makes a shard readable for workers: local files that they may not open go into a pack."""
 
+from pathlib import Path
 from typing import IO
 
 from inferq.policy import Policy
@@ -18,8 +19,8 @@ def pack(shard: Shard, policy: Policy, max_bytes: int, file: IO[bytes]) -> Shard
             return Task(source, entry.size, code=entry.problem[0], message=entry.problem[1])
         if entry.location:
             return Task(source, entry.size, entry.location)
-        if entry.path and policy.allows_file(entry.path):
-            return Task(source, entry.size, entry.path.resolve().as_uri())
+        if entry.path and (real := policy.allowed_file(entry.path)):
+            return Task(source, entry.size, Path(real).as_uri())
         if entry.size > max_bytes:
             cause = f"{redact(source)} has {size(entry.size)}, and the limit for an image is {size(max_bytes)}."
             return Task(source, entry.size, code="too_large", message=cause)
