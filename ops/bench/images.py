@@ -142,7 +142,7 @@ def dinov2(rig):
     rig.hire()
     rig.embed(rig.listed(rig.urls(2 * count)), "dinov2-small")
     peak = max(peak_memory(process) for process in rig.worker_processes())
-    reduced = "dinov2-small-" + ("int8" if rig.q.workers()[0].device == "cpu" else "fp16")
+    reduced = "dinov2-small-int8"
     rig.embed(rig.listed(rig.urls(20)), reduced)
     rates = rig.medians(
         fp32=lambda: rig.embed(rig.listed(rig.urls(4 * count)), "dinov2-small"),

@@ -12,7 +12,8 @@ from peer_model import CORES, Model
 path, urls, batch = sys.argv[1], Path(sys.argv[2]).read_text().split(), int(sys.argv[3])
 
 
-@daft.cls(max_concurrency=CORES, use_process=False)
+# Threads are the faster on two cores, and processes on many.
+@daft.cls(max_concurrency=CORES, use_process=os.environ.get("PEER_PROCESSES", str(int(CORES > 2))) == "1")
 class Embedder:
     def __init__(self):
         self.model = Model(path)
@@ -40,5 +41,5 @@ def rate(some):
     return len(some) / (time.perf_counter() - started)
 
 
-rate(urls[: 2 * batch])
+rate(urls[: CORES * batch])
 print(rate(urls))

@@ -103,10 +103,10 @@ class Rig(contextlib.ExitStack):
         self.callback(process.kill)
         return process
 
-    def hire(self):
+    def hire(self, cpu=True, count=None):
         """Replaces the workers with fresh ones, as `inferq worker` would start them."""
         self.dismiss()
-        self.workers = self.stack.start_workers(devices.plan(None, ["default"]))
+        self.workers = self.stack.start_workers(devices.plan(count, ["default"], choice=devices.Choice(cpu=cpu)))
         self.workers.wait_until_ready()
 
     def dismiss(self):
@@ -170,9 +170,9 @@ class Rig(contextlib.ExitStack):
         assert run["embedded"] >= 0.9 * run["rows"], run
         return run["embedded"] / (run["finished_at"] - run["started_at"])
 
-    def peer(self, name, *arguments):
+    def peer(self, name, *arguments, **env):
         command = [self.peers, HERE / f"peer_{name}.py", *map(str, arguments)]
-        done = subprocess.run(command, env=self.env, capture_output=True, text=True)
+        done = subprocess.run(command, env=self.env | env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         figures = list(map(float, done.stdout.splitlines()[-1].split()))
         return figures if figures[1:] else figures[0]

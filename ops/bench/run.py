@@ -6,6 +6,7 @@ from pathlib import Path
 
 import bulk
 import gateway
+import gpu
 import images
 import interfaces
 import pipelines
@@ -19,7 +20,7 @@ BENCHMARKS = {
         *(images.urls, images.stages, images.folder, images.large, images.jobs, images.dinov2, images.scaling),
         *(images.cold_start, tensors.tiny, tensors.durability, tensors.upload),
         *(bulk.long_lists, bulk.slow_network, bulk.sharing, bulk.resume, soak.soak, soak.records),
-        *(gateway.gateway, pipelines.pipelines, interfaces.interfaces, interfaces.million),
+        *(gateway.gateway, pipelines.pipelines, interfaces.interfaces, interfaces.million, gpu.gpu),
     )
 }
 

@@ -13,7 +13,7 @@ from inferq.embeddings import AsyncEmbeddings
 from inferq.jobs import AsyncJob, J
 from inferq.jobstore.leases import WorkerReport
 from inferq.jobstore.submitter import Draft
-from inferq.messages import EmbedRequest, InferRequest
+from inferq.messages import EmbedRequest
 from inferq.models import AsyncModels, Location
 from inferq.records import JobStatus, State
 from inferq.runs import api as runs
@@ -103,9 +103,7 @@ class AsyncClient:
     ) -> AsyncJob[Tensors]:
         """Queues tensors for a model. With `top_k`, each output NAME becomes NAME_scores, NAME_indices and,
         if it has labels, NAME_labels."""
-        drafts = partial(
-            drafting.infer_drafts, self._connect(), model, [inputs], _infer(outputs, top_k), idempotency_key
-        )
+        drafts = partial(drafting.infer_drafts, self._connect(), model, [inputs], outputs, top_k, idempotency_key)
         return await self._submit_one(model, drafts, callback_url)
 
     async def infer_many(
@@ -113,7 +111,7 @@ class AsyncClient:
     ) -> list[AsyncJob[Tensors]]:
         """Queues one job for each dict of inputs."""
         deployment = self._connect()
-        drafts = drafting.infer_drafts(deployment, model, inputs, _infer(outputs, top_k))
+        drafts = drafting.infer_drafts(deployment, model, inputs, outputs, top_k)
         return AsyncJob.series(self._connect, await drafting.submit(deployment, drafts))
 
     def job(self, job_id: str) -> AsyncJob[Any]:
@@ -172,8 +170,3 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _infer(outputs: Sequence[str] | None, top_k: int) -> InferRequest:
-    names = [outputs] if isinstance(outputs, str) else outputs or ()
-    return InferRequest(outputs=tuple(dict.fromkeys(names)), top_k=top_k)

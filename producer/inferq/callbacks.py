@@ -1,6 +1,5 @@
 """Callbacks: each is a job of its own, made with the job that it reports on and queued when that one ends."""
 
-import dataclasses
 import hashlib
 import hmac
 import re
@@ -38,7 +37,7 @@ def _attach(deployment: Deployment, draft: Draft, url: str) -> Draft:
     request = messages.encode(messages.CallbackRequest(draft.id, url, key))
     callback = Draft(deployment.new_id(), route(draft.route.pool), request, redact(url))
     digest = draft.digest and hashlib.sha256(f"{draft.digest}{url}".encode()).hexdigest()[:24]
-    return dataclasses.replace(draft, callback=callback, digest=digest)
+    return draft._replace(callback=callback, digest=digest)
 
 
 async def describe(deployment: Deployment, status: JobStatus) -> dict[str, Any]:

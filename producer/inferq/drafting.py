@@ -1,16 +1,15 @@
 """Turns callers' arguments into jobs: checks them, stages what is large, and submits."""
 
 import asyncio
-import dataclasses
 import hashlib
 import itertools
 import os
 import re
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import msgpack
 from numpy.typing import ArrayLike
 
 from inferq import messages, tensors
@@ -20,7 +19,7 @@ from inferq.jobstore.submitter import JOBS_PER_CALL, Draft, Route
 from inferq.messages import INLINE_INPUT_BYTES, EmbedRequest, InferRequest
 from inferq.specs import DEFAULT_MODEL, ModelSpec
 from inferq.storage.layout import file_name
-from inferq.text import printable, redact, size
+from inferq.text import printable, redact, size, storable
 
 T = TypeVar("T")
 Image = str | bytes | bytearray | memoryview | os.PathLike[str]
@@ -30,18 +29,29 @@ STAGING_SECONDS = 6 * 3600
 _URL = re.compile(r"\s*(https?|s3|file)://", re.IGNORECASE)
 _LONGEST_URL = 16_384
 _FILES_AT_ONCE = 32
+_UNSENT_BYTES = 2 << 20
+_RECORD_BYTES = 300
 _UNBROKEN_JOBS = 128  # the most that are prepared before the event loop gets a turn
 
 
 async def submit(deployment: Deployment, chunks: AsyncIterator[list[Draft]]) -> list[str]:
     """Queues all of the jobs or, as far as Redis can be reached, none."""
     ids: list[str] = []
+    sending: deque[tuple[asyncio.Task[None], int]] = deque()
     try:
+        # Chunks are prepared while Redis takes earlier ones, and those that wait then share a call.
         async for drafts in chunks:
             ids += [draft.id for draft in drafts]
-            await deployment.submitter.submit(drafts)
+            weight = sum(len(draft.request) + _RECORD_BYTES for draft in drafts)
+            sending.append((asyncio.create_task(deployment.submitter.submit(drafts)), weight))
+            await asyncio.sleep(0)
+            while sending and (sending[0][0].done() or sum(each for _, each in sending) > _UNSENT_BYTES):
+                await sending.popleft()[0]
+        while sending:
+            await sending.popleft()[0]
     except Exception:
         if len(ids) > 1:
+            await asyncio.gather(*(task for task, _ in sending), return_exceptions=True)
             await deployment.submitter.withdraw(ids)
         raise
     return ids
@@ -88,7 +98,7 @@ async def embed_drafts(
         job_id = deployment.new_id(idempotency_key)
         url = data = staged = source = None
         if isinstance(image, str):
-            url = image.strip().encode(errors="backslashreplace").decode()
+            url = storable(image.strip())
             source = redact(url)
             if len(url) > _LONGEST_URL:
                 raise InferqError("too_large", f"{source} is longer than {_LONGEST_URL:,} characters.")
@@ -98,7 +108,7 @@ async def embed_drafts(
                 staged, data = await _stage(deployment, job_id, data), None
         name = None if key is None else file_name(key)
         request = EmbedRequest(url, data, staged, name, stamp, template.reuse, template.output, None if url else source)
-        digest = None if idempotency_key is None else _digest(ref, dataclasses.replace(request, stamp=0))
+        digest = None if idempotency_key is None else _digest(ref, request._replace(stamp=0))
         return Draft(job_id, route, messages.encode(request), source, digest)
 
     for chunk in _chunks(_paired(images, keys), _UNBROKEN_JOBS):
@@ -111,51 +121,62 @@ async def embed_drafts(
                 yield await asyncio.gather(*itertools.starmap(draft, few))
 
 
-async def infer_drafts(
-    deployment: Deployment,
-    model: str,
-    batches: Iterable[Inputs],
-    template: InferRequest,
-    idempotency_key: str | None = None,
-    hoped: ModelSpec | None = None,
-) -> AsyncIterator[list[Draft]]:
-    spec = hoped or await deployment.model(model)
-    route, limit = deployment.route("infer", spec, model if hoped else None), deployment.settings.max_request_bytes
-    tensors.check_outputs(spec, template.outputs, template.top_k)
-    drafts: list[Draft] = []
-    weight = 0
-    for inputs in batches:
-        if not isinstance(inputs, Mapping):
+class InferDrafter:
+    """Makes the jobs of one call, which share a model version and a choice of outputs."""
+
+    def __init__(
+        self, deployment: Deployment, asked: str, spec: ModelSpec, hoped: bool, outputs: Sequence[str], top_k: int
+    ) -> None:
+        tensors.check_outputs(spec, outputs, top_k)
+        self._deployment, self._asked, self._spec = deployment, asked, spec
+        self._route = deployment.route("infer", spec, asked if hoped else None)
+        self._outputs, self._top_k = tuple(dict.fromkeys(outputs)), top_k
+        self.weight = 0
+        """The bytes of the inputs so far."""
+
+    async def draft(self, inputs: Inputs, idempotency_key: str | None = None) -> Draft:
+        deployment, limit = self._deployment, self._deployment.settings.max_request_bytes
+        if not isinstance(inputs, (dict, Mapping)):
             raise InferqError("bad_input", f"Inputs are a dict of name to array; given: {type(inputs).__name__}.")
-        job_id, arrays = deployment.new_id(idempotency_key), tensors.check_inputs(spec, inputs)
+        job_id, arrays = deployment.new_id(idempotency_key), tensors.check_inputs(self._spec, inputs)
         count = sum(map(tensors.weight, arrays.values()))
         if count > limit:
             raise InferqError(
                 "too_large", f"The inputs take {size(count)}; the limit is {size(limit)} (INFERQ_MAX_REQUEST_BYTES)."
             )
+        self.weight += count
         packed = staged = None
         try:
             if count > INLINE_INPUT_BYTES:
-                staged = await _stage(deployment, job_id, await asyncio.to_thread(pack_all, arrays))
+                staged = await _stage(deployment, job_id, await asyncio.to_thread(tensors.to_staged, arrays))
             else:
-                packed = {name: tensors.pack(array) for name, array in arrays.items()}
-            request = InferRequest(packed, staged, template.outputs, template.top_k)
-            digest = None if idempotency_key is None else _digest(model, request)
-            drafts.append(Draft(job_id, route, messages.encode(request), digest=digest))
+                packed = tensors.pack_all(arrays)
+            request = InferRequest(packed, staged, self._outputs, self._top_k)
+            digest = None if idempotency_key is None else _digest(self._asked, request)
+            return Draft(job_id, self._route, messages.encode(request), None, digest)
         except UnicodeEncodeError as error:
             raise InferqError("bad_input", f"A string among the inputs is not valid Unicode: {error.reason}.") from None
-        weight += count
-        if len(drafts) == JOBS_PER_CALL // 2 or weight > 16 * INLINE_INPUT_BYTES:
+
+
+async def infer_drafts(
+    deployment: Deployment,
+    model: str,
+    batches: Iterable[Inputs],
+    outputs: Sequence[str] | None,
+    top_k: int,
+    idempotency_key: str | None = None,
+    hoped: ModelSpec | None = None,
+) -> AsyncIterator[list[Draft]]:
+    names = [outputs] if isinstance(outputs, str) else outputs or ()
+    drafter = InferDrafter(deployment, model, hoped or await deployment.model(model), bool(hoped), names, top_k)
+    drafts: list[Draft] = []
+    for inputs in batches:
+        drafts.append(await drafter.draft(inputs, idempotency_key))
+        if len(drafts) == JOBS_PER_CALL // 2 or drafter.weight > _UNSENT_BYTES:
             yield drafts
-            drafts, weight = [], 0
+            drafts, drafter.weight = [], 0
     if drafts:
         yield drafts
-
-
-def pack_all(arrays: tensors.Tensors) -> bytes:
-    """Tensors as they are staged in S3."""
-    packed: bytes = msgpack.packb({name: tensors.pack(array) for name, array in arrays.items()})
-    return packed
 
 
 async def _image_bytes(image: object, limit: int) -> tuple[str | None, bytes]:

@@ -7,8 +7,6 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import msgpack
-
 from inferq import callbacks, records, tensors
 from inferq.deployment import Connect
 from inferq.errors import InferqError, WaitTimeout
@@ -40,10 +38,10 @@ class AsyncJob(Generic[T]):
 
     __slots__ = ("_connect", "_final", "_next", "id")
 
-    def __init__(self, connect: Connect, job_id: str) -> None:
+    def __init__(self, connect: Connect, job_id: str, final: bytes | None = None) -> None:
         self.id = job_id
         self._connect = connect
-        self._final: bytes | None = None
+        self._final = final
         self._next: AsyncJob[Any] | None = None
 
     def __repr__(self) -> str:
@@ -172,9 +170,7 @@ def _inline_value(record: Record) -> Any:
 
 
 def _stored_value(record: Record, data: bytes) -> Any:
-    if record.kind == "embed":
-        return tensors.from_npy(data)
-    return {name: tensors.unpack(packed) for name, packed in msgpack.unpackb(data).items()}
+    return tensors.from_npy(data) if record.kind == "embed" else tensors.from_staged(data)
 
 
 async def ending(connect: Connect, jobs: Iterable[J], timeout: float | None) -> AsyncIterator[list[J]]:

@@ -1,13 +1,12 @@
 """What travels in the queue: Celery messages (protocol 2) that each carry one or more requests."""
 
 import base64
-import json
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgpack
+import orjson
 
 from inferq.tensors import Packed
 
@@ -18,8 +17,7 @@ CONTENT_TYPE = "application/x-msgpack"
 Kind = Literal["embed", "infer", "upload", "shard", "callback"]
 
 
-@dataclass(frozen=True)
-class EmbedRequest:
+class EmbedRequest(NamedTuple):
     """The image is at `url`, in `data`, or staged in S3 under the name `staged`. Messages call it `name`."""
 
     url: str | None = None
@@ -32,8 +30,7 @@ class EmbedRequest:
     name: str | None = None
 
 
-@dataclass(frozen=True)
-class InferRequest:
+class InferRequest(NamedTuple):
     """The tensors are in `inputs`, or staged in S3 under the name `staged`."""
 
     inputs: dict[str, Packed] | None = None
@@ -42,18 +39,16 @@ class InferRequest:
     top_k: int = 0
 
 
-@dataclass(frozen=True)
-class UploadRequest:
+class UploadRequest(NamedTuple):
     """The model is the staged `files`, or the repository `hub`, which the worker downloads."""
 
     name: str
     files: Sequence[str] = ()
     hub: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = {}
 
 
-@dataclass(frozen=True)
-class ShardRequest:
+class ShardRequest(NamedTuple):
     """One part of a bulk run. With no `part`, it asks to close the run."""
 
     run: str
@@ -65,8 +60,7 @@ class ShardRequest:
     per_image: bool = False
 
 
-@dataclass(frozen=True)
-class CallbackRequest:
+class CallbackRequest(NamedTuple):
     """Asks that `url` be told how `job` ended, in a POST that is signed with `key`."""
 
     job: str
@@ -85,7 +79,8 @@ REQUESTS: dict[Kind, type[Request]] = {
 
 
 def encode(request: Request) -> bytes:
-    encoded: bytes = msgpack.packb({name: value for name, value in vars(request).items() if value is not None})
+    fields = {name: value for name, value in zip(request._fields, request, strict=True) if value is not None}
+    encoded: bytes = msgpack.packb(fields, buf_size=512)
     return encoded
 
 
@@ -121,4 +116,4 @@ def envelope(kind: Kind, model: str, requests: Sequence[bytes], *, jobs: Sequenc
         "content-encoding": "binary",
         "body": base64.b64encode(body).decode(),
     }
-    return json.dumps(message, separators=(",", ":"))
+    return orjson.dumps(message).decode()

@@ -4,17 +4,19 @@ A record is a head, which changes with the state, and a tail from `"task_id"` on
 The Lua scripts swap heads without parsing anything.
 """
 
-import base64
-import json
-from collections.abc import Mapping
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
+
+import orjson
 
 from inferq.errors import InferqError, JobFailed
 from inferq.messages import Kind
 from inferq.settings import DEFAULT_POOL
 from inferq.specs import check_format
+from inferq.text import storable
 
 FORMAT = 1
 INLINE_OUTPUT_BYTES = 16 * 1024
@@ -68,8 +70,8 @@ class Record:
     """A record as read from Redis."""
 
     def __init__(self, raw: bytes) -> None:
-        self._fields: dict[str, Any] = json.loads(raw.decode())
-        check_format(self._fields.get("format"), f"The record of job {self._fields.get('task_id')}", FORMAT)
+        self._fields: dict[str, Any] = orjson.loads(raw)
+        check_format(self._fields.get("format"), "The job's record", FORMAT)
         self.state = _STATES[self._fields["status"]]
         self.kind: Kind = self._fields["kind"]
         self.digest: str | None = self._fields.get("digest")
@@ -102,26 +104,30 @@ def _tag_bytes(value: object) -> dict[str, str]:
     # kombu's JSON form for bytes, so that a plain Celery app gets bytes back.
     if not isinstance(value, bytes):
         raise TypeError(f"a record cannot hold {type(value).__name__}")
-    return {"__type__": "base64", "__value__": base64.b64encode(value).decode()}
+    return {"__type__": "base64", "__value__": b2a_base64(value, newline=False).decode()}
 
 
 def untag(value: Any) -> Any:
     """Restores the bytes in a value taken from a record's result."""
-    if isinstance(value, list):
-        return [untag(each) for each in value]
-    return base64.b64decode(value["__value__"]) if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return a2b_base64(value["__value__"])
+    return [untag(each) for each in value] if isinstance(value, list) else value
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), default=_tag_bytes, check_circular=False).encode
+def _encode(value: object) -> str:
+    return orjson.dumps(value, _tag_bytes).decode()
 
 
 def is_final(raw: bytes) -> bool:
     return raw.startswith(_FINAL_HEADS)
 
 
-def tail(job_id: str, kind: Kind, model: str, **about: str | None) -> str:
+def tail(job_id: str, kind: Kind, model: str, pool: str | None, source: str | None, digest: str | None) -> str:
     """The fixed fields. The submit script adds the time and the closing brace."""
-    extra = "".join(f',"{name}":{_encode(value)}' for name, value in about.items() if value)
+    extra = ""
+    for name, value in (("pool", pool), ("source", source), ("digest", digest)):
+        if value:
+            extra += f',"{name}":{_encode(value)}'
     return f',"task_id":"{job_id}","format":{FORMAT},"kind":"{kind}","model":"{model}"{extra}'
 
 
@@ -133,12 +139,18 @@ def final_head(outcome: Mapping[str, Any] | InferqError, **details: Any) -> tupl
         outcome = {
             "exc_type": JobFailed.__name__,
             "exc_module": JobFailed.__module__,
-            "exc_message": [outcome.code, outcome.message[:4000]],
+            "exc_message": [outcome.code, storable(outcome.message[:4000])],
         }
     head = {
         "status": _STATUSES[state],
         "result": outcome,
         "traceback": None,
-        "date_done": datetime.now(UTC).isoformat(),
+        "date_done": datetime.now(UTC),
     }
     return state, _encode(head | details)[:-1]
+
+
+def filled(head: str, rows: Iterable[Sequence[bytes]]) -> list[str]:
+    """A copy of a head for each row, with that row's values in place of the head's empty bytes."""
+    template = head.replace("%", "%%").replace('"__value__":""', '"__value__":"%s"')
+    return [template % tuple([b2a_base64(each, newline=False).decode() for each in row]) for row in rows]

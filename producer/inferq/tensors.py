@@ -1,9 +1,11 @@
 """Arrays: their types, their checks against a model, and their form in messages and records."""
 
+import functools
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -22,6 +24,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 UNFIT = (ValueError, TypeError, OverflowError, FloatingPointError, RuntimeError, MemoryError)
 """What `from_python` raises for values that make no array of the type."""
+_NUMERIC = {name: dtype for name, dtype in DTYPES.items() if name != "BYTES"}
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -32,7 +35,8 @@ def datatype_of(array: Array) -> str:
     return "BYTES" if array.dtype.kind in "SUT" else _DATATYPES.get(array.dtype.newbyteorder("="), str(array.dtype))
 
 
-def fits(given: Sequence[int], expected: Shape | None) -> bool:
+@functools.lru_cache(maxsize=1024)
+def fits(given: Shape, expected: Shape | None) -> bool:
     if expected is None:
         return True
     return len(given) == len(expected) and all(want in (-1, got) for got, want in zip(given, expected, strict=True))
@@ -45,12 +49,13 @@ def show_shape(shape: Sequence[int] | None) -> str:
 def check_inputs(model: ModelSpec, inputs: Mapping[str, ArrayLike]) -> Tensors:
     """The inputs as arrays that the model accepts, or an error that shows what was expected and what was given."""
     arrays = {spec.name: _conform(model, spec, inputs[spec.name]) for spec in model.inputs if spec.name in inputs}
-    if len(arrays) != len(inputs) or any(not spec.optional and spec.name not in arrays for spec in model.inputs):
+    missing = len(arrays) < len(model.inputs) and any(not (s.optional or s.name in arrays) for s in model.inputs)
+    if missing or len(arrays) != len(inputs):
         expected = ", ".join(spec.name + " (optional)" * spec.optional for spec in model.inputs)
         given = ", ".join(map(str, inputs)) or "none"
         raise InferqError("bad_input", f"{model.ref} expects the inputs {expected}; given: {given}.")
     if model.max_batch and arrays:
-        rows = {len(array) for array in arrays.values()}
+        rows = set(map(len, arrays.values()))
         if len(rows) > 1 or max(rows) > model.max_batch:
             raise InferqError(
                 "bad_input",
@@ -61,6 +66,8 @@ def check_inputs(model: ModelSpec, inputs: Mapping[str, ArrayLike]) -> Tensors:
 
 
 def check_outputs(model: ModelSpec, outputs: Sequence[str], top_k: int) -> None:
+    if not outputs and type(top_k) is int and not top_k:
+        return
     names = [spec.name for spec in model.outputs]
     if unknown := [name for name in outputs if name not in names]:
         raise InferqError("bad_input", f"{model.ref} has the outputs {', '.join(names)}; given: {unknown[0]!r}.")
@@ -73,12 +80,14 @@ def check_outputs(model: ModelSpec, outputs: Sequence[str], top_k: int) -> None:
 
 def weight(array: Array) -> int:
     """About how many bytes the array takes when packed."""
-    if array.dtype != object:
+    if not array.dtype.hasobject:
         return array.nbytes
     return sum(5 + len(each) * (1 if isinstance(each, bytes) or each.isascii() else 3) for each in array.flat)
 
 
 def _conform(model: ModelSpec, spec: TensorSpec, value: ArrayLike) -> Array:
+    if type(value) is np.ndarray and value.dtype is _NUMERIC.get(spec.datatype) and fits(value.shape, spec.shape):
+        return value
     try:
         array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else from_python(value, spec.datatype)
     except UNFIT as error:
@@ -109,7 +118,7 @@ def from_python(values: object, datatype: str) -> Array:
     if natural.size and not whole:
         raise ValueError(f"the values given are {datatype_of(natural)}")
     with np.errstate(over="raise"):
-        return np.array(values, dtype)
+        return natural.astype(dtype) if natural.dtype.kind == dtype.kind == "f" else np.array(values, dtype)
 
 
 def pack(array: Array) -> Packed:
@@ -120,8 +129,27 @@ def pack(array: Array) -> Packed:
 
 def unpack(packed: Packed) -> Array:
     datatype, shape, data = packed
-    flat = np.array(data, object) if isinstance(data, list) else np.frombuffer(data, DTYPES[datatype]).copy()
-    return flat.reshape(shape)
+    if isinstance(data, list):
+        return np.array(data, object).reshape(shape)
+    return np.frombuffer(bytearray(data), DTYPES[datatype]).reshape(shape)
+
+
+def pack_all(arrays: Tensors) -> dict[str, Packed]:
+    return {name: pack(array) for name, array in arrays.items()}
+
+
+def unpack_all(packed: Mapping[str, Packed]) -> Tensors:
+    return {name: unpack(each) for name, each in packed.items()}
+
+
+def to_staged(arrays: Tensors) -> bytes:
+    """Tensors as they are staged in S3."""
+    staged: bytes = msgpack.packb(pack_all(arrays))
+    return staged
+
+
+def from_staged(data: bytes) -> Tensors:
+    return unpack_all(msgpack.unpackb(data))
 
 
 def to_json(array: Array) -> list[Any]:

@@ -13,6 +13,11 @@ def printable(text: str, limit: int = 2000) -> str:
     return shown + "..." if len(text) > limit else shown
 
 
+def storable(text: str) -> str:
+    """Escapes what UTF-8 cannot hold, such as the bytes of a file name in another encoding."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
 def redact(url: str) -> str:
     """Drops the parts of a URL where secrets travel: user, password, query and fragment."""
     return printable(_QUERY.sub("?...", _CREDENTIALS.sub("", url)), 300)

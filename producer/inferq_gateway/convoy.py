@@ -1,49 +1,51 @@
 """Makes callers who arrive under load go together, so that they share a message and its round trips."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _LONGEST_WAIT = 0.01
 
 
-@dataclass
-class _Group:
-    members: int = 0
-    go: asyncio.Event = field(default_factory=asyncio.Event)
-    timer: asyncio.TimerHandle | None = None
-
-
-class Convoy:
+class Convoy(Generic[T, R]):
     """Holds callers until as many wait as the last two groups had under way. A lone caller is never held.
 
     Left alone, a steady load breaks into many small groups, and a message costs far more than a job in it does.
     Older groups do not count, so callers of a slow model do not hold up those of a fast one.
     """
 
-    def __init__(self) -> None:
-        self._last, self._next = _Group(), _Group()
+    def __init__(self, depart: Callable[[list[tuple[T, asyncio.Future[R]]]], None]) -> None:
+        """`depart` is given each group, and sees that its futures are settled."""
+        self._set_out = depart
+        self._last: list[tuple[T, asyncio.Future[R]]] = []
+        self._next: list[tuple[T, asyncio.Future[R]]] = []
         self._expected = 1
+        self._timer: asyncio.TimerHandle | None = None
 
-    @contextlib.asynccontextmanager
-    async def joined(self) -> AsyncIterator[None]:
-        group = self._next
-        group.members += 1
-        if group.members >= self._expected:
+    def join(self, load: T) -> asyncio.Future[R]:
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[R] = loop.create_future()
+        self._next.append((load, future))
+        if len(self._next) >= self._expected:
             self._depart()
-        elif group.timer is None:
-            group.timer = asyncio.get_running_loop().call_later(_LONGEST_WAIT, self._depart)
-        try:
-            await group.go.wait()
-            yield
-        finally:
-            group.members -= 1
+        elif self._timer is None:
+            self._timer = loop.call_later(_LONGEST_WAIT, self._depart)
+        return future
 
     def _depart(self) -> None:
-        group = self._next
-        self._expected = group.members + self._last.members
-        self._last, self._next = group, _Group()
-        group.go.set()
-        if group.timer:
-            group.timer.cancel()
+        if self._timer:
+            self._timer.cancel()
+        group = [member for member in self._next if not member[1].done()]
+        self._expected = len(group) + sum(not future.done() for _, future in self._last)
+        self._last, self._next, self._timer = group, [], None
+        if group:
+            group[0][1].add_done_callback(lambda _: self._recount(group))
+            self._set_out(group)
+
+    def _recount(self, returned: list[tuple[T, asyncio.Future[R]]]) -> None:
+        """Those who were on their way here when the group left would otherwise never be waited for."""
+        if returned is self._last:
+            self._expected = max(self._expected, len(returned) + len(self._next))

@@ -16,6 +16,7 @@ from inferq.process import prepare_to_serve
 from inferq.settings import Settings
 from inferq_gateway import access
 from inferq_gateway.app import make_app
+from inferq_gateway.connection import Connection
 from inferq_gateway.kserve import rpc
 from inferq_gateway.kserve.protocol import Protocol
 from inferq_gateway.service import Service
@@ -50,7 +51,7 @@ async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token
         kserve = Protocol(service)
         config = uvicorn.Config(
             make_app(kserve, token),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             interface="asgi3",

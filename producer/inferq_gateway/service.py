@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from inferq import drafting
 from inferq.aio import AsyncClient
-from inferq.coalescer import Coalescer
+from inferq.coalescer import Coalescer, settle
 from inferq.errors import InferqError
 from inferq.jobs import AsyncJob
+from inferq.jobstore.jobs import unknown_job
 from inferq.jobstore.submitter import Draft
-from inferq.messages import EmbedRequest, InferRequest
+from inferq.messages import EmbedRequest
 from inferq.specs import ModelSpec
 from inferq.tensors import Tensors, to_npz
 from inferq_gateway.convoy import Convoy
@@ -26,8 +27,7 @@ _CLOSE_SECONDS = 2
 _FORGET_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
-class Inferred:
+class Inferred(NamedTuple):
     """`ref` is the NAME:VERSION that ran."""
 
     ref: str
@@ -41,22 +41,21 @@ class Service:
         self.q = q
         self.settings = q.settings
         self.deployment = q.deployment
+        self._connect = lambda: self.deployment
         self._background: set[asyncio.Future[Any]] = set()
-        self._convoy = Convoy()
+        self._convoy: Convoy[Draft, bytes] = Convoy(lambda group: self.spawn(self._escort(group)))
         self._delivered: list[str] = []
         self._withdrawals = Coalescer(self._withdraw_together)
 
     async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Inferred:
         """Runs a job for a caller who waits."""
-        request = InferRequest(outputs=tuple(dict.fromkeys(outputs)))
 
         async def attempt(hoped: ModelSpec | None) -> Inferred:
-            chunks = drafting.infer_drafts(self.deployment, model, [inputs], request, hoped=hoped)
-            ((draft,),) = [chunk async for chunk in chunks]
+            spec = hoped or await self.deployment.model(model)
+            draft = await drafting.InferDrafter(self.deployment, model, spec, bool(hoped), outputs, 0).draft(inputs)
             return Inferred(draft.route.model, await self._attend(draft, AsyncJob.result))
 
-        async with self._convoy.joined():
-            return await drafting.hoping(self.deployment, model, attempt)
+        return await drafting.hoping(self.deployment, model, attempt)
 
     async def embed(self, model: str | None, url: str) -> str:
         """Runs a job for a caller who waits, and answers a signed link to the embedding."""
@@ -84,18 +83,38 @@ class Service:
 
     async def _attend(self, draft: Draft, read: Callable[[AsyncJob[Any]], Awaitable[T]]) -> T:
         """The job lasts only as long as its caller: it is forgotten once read, and cancelled if they leave."""
-        # A submit that is under way cannot be recalled, so it is seen to its end before the job is withdrawn.
-        submitted = asyncio.create_task(self.deployment.submitter.submit([draft]))
         try:
-            await asyncio.shield(submitted)
-            return await read(AsyncJob(lambda: self.deployment, draft.id))
-        except asyncio.CancelledError:
-            self.spawn(self._withdraw(submitted, draft.id))
-            raise
+            return await read(AsyncJob(self._connect, draft.id, await self._convoy.join(draft)))
         finally:
             if not self._delivered:
                 self.spawn(self._forget_soon())
             self._delivered.append(draft.id)
+
+    async def _escort(self, group: list[tuple[Draft, asyncio.Future[bytes]]]) -> None:
+        """Submits the jobs, and gives each caller the final record of theirs."""
+        refusals = await self.deployment.submitter.submit_each([draft for draft, _ in group])
+        waiting = {draft.id: ended for draft, ended in group}
+        for ended, refusal in zip(waiting.values(), refusals, strict=True):
+            if refusal:
+                settle(ended, refusal)
+        over = asyncio.Event()
+
+        def leave(job_id: str, ended: asyncio.Future[bytes]) -> None:
+            if ended.cancelled():
+                self.spawn(self._withdraw(job_id))
+            del waiting[job_id]
+            if not waiting:
+                over.set()
+
+        def listen(job_id: str, raw: bytes | None) -> None:
+            if job_id in waiting:
+                settle(waiting[job_id], raw or unknown_job(job_id))
+
+        # Only now: a submit that is under way cannot be recalled.
+        for job_id, ended in waiting.items():
+            ended.add_done_callback(functools.partial(leave, job_id))
+        with self.deployment.watcher.watching(list(waiting), listen):
+            await over.wait()
 
     async def _forget_soon(self) -> None:
         """Many at a time, since each write may cost Redis an fsync that the next caller would wait for."""
@@ -103,8 +122,7 @@ class Service:
         ids, self._delivered = self._delivered, []
         await asyncio.gather(*map(self.deployment.jobs.forget, ids))
 
-    async def _withdraw(self, submitted: asyncio.Task[None], job_id: str) -> None:
-        await asyncio.gather(submitted, return_exceptions=True)
+    async def _withdraw(self, job_id: str) -> None:
         await self._withdrawals(job_id)
 
     async def _withdraw_together(self, ids: list[str]) -> list[None]:

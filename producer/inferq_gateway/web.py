@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive
 
 from inferq.errors import Code, InferqError
+from inferq.text import storable
 from inferq_gateway import wire
 from inferq_gateway.service import Service
 
@@ -58,7 +59,7 @@ def accepted(content: object, location: str | None) -> Response:
 def error_reply(path: str, error: InferqError, status: int | None = None) -> Response:
     """The error in the form that the protocol at `path` gives it."""
     status = status or STATUSES[error.code]
-    message = error.message.encode(errors="backslashreplace").decode()
+    message = storable(error.message)
     content: dict[str, object]
     if path == "/v2" or path.startswith("/v2/"):
         content = {"error": message}

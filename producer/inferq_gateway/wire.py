@@ -38,7 +38,7 @@ async def sized(size: int, work: Callable[..., T], *arguments: Any) -> T:
 
 
 def weight(arrays: tensors.Tensors) -> int:
-    return sum(array.nbytes for array in arrays.values())
+    return sum([array.nbytes for array in arrays.values()])
 
 
 def _count(name: str, datatype: object, shape: object) -> int:
@@ -47,7 +47,8 @@ def _count(name: str, datatype: object, shape: object) -> int:
     if (
         not isinstance(shape, list)
         or len(shape) > _MOST_AXES
-        or not all(type(axis) is int and axis >= 0 for axis in shape)
+        or not set(map(type, shape)) <= {int}
+        or min(shape, default=0) < 0
         or math.prod(filter(None, shape)) > _MOST_ELEMENTS
     ):
         raise bad(f"Input {shown(name)} has the shape {shown(shape)}, which no tensor can have.")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from inferq import AsyncClient, InferqError, JobFailed, WaitTimeout
+from inferq_worker import gpus
 from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
 from tests.support.stacks import bucket_keys, read_object, s3_of
@@ -26,7 +27,8 @@ def test_a_url_a_path_and_bytes_give_the_same_stored_embedding(either, stack, or
         job = either.embed(image, "light", reuse=False)
         assert_embeds(job.result(30), 1)
         status = either.job(job.id).status()
-        assert (status.state, status.model, status.device, status.attempts) == ("succeeded", "light:1", "cpu", 1)
+        assert (status.state, status.model, status.attempts) == ("succeeded", "light:1", 1)
+        assert status.device == ("cuda:0" if gpus.visible() else "cpu")
         assert status.submitted_at <= status.started_at <= status.finished_at
         assert {"decode", "model", "store"} <= status.timings.keys()
         assert status.uri.startswith("s3://inferq/embeddings/light/1/sha256/")

@@ -80,6 +80,10 @@ class Backlog:
         with self._lock:
             return self._active[False].total()
 
+    def is_empty(self) -> bool:
+        with self._lock:
+            return not self.closed and not any(self._active.values())
+
     def activate(self, model: str, bulk: bool, count: int) -> None:
         with self._lock:
             active = self._active[bulk]

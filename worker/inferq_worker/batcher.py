@@ -19,6 +19,8 @@ from inferq_worker.delivery import Item
 P = TypeVar("P")
 R = TypeVar("R")
 
+_TRIFLING_SECONDS = 0.0002
+
 
 class Watch:
     """Knows what each thread is in the middle of, and since when."""
@@ -47,6 +49,7 @@ class Shape:
 
     Threads that are `humble` give way to the process's others when cores are short.
     Batches that will be `padded` to a power of two aim for one.
+    Work whose time is `steady`, whatever the values, is done on the event loop if that is quicker than waking a thread.
     """
 
     threads: int
@@ -55,6 +58,7 @@ class Shape:
     delay: float = 0
     humble: bool = False
     padded: bool = False
+    steady: bool = False
 
 
 @dataclass(slots=True)
@@ -126,7 +130,19 @@ class Batcher(Generic[P, R]):
     def _signal(self) -> None:
         self._signalled = False
         with self._changed:
-            self._changed.notify()
+            batch = self._take() if self._is_trifling() else None
+            if batch is None:
+                self._changed.notify()
+        if batch:
+            _answer(batch, self._run(batch))
+
+    def _is_trifling(self) -> bool:
+        jobs = self._queues[0]
+        if not self.shape.steady or self.row_seconds is None or len(jobs) != 1:
+            return False
+        (queue,) = jobs.values()
+        most = _TRIFLING_SECONDS / self.row_seconds
+        return len(queue) <= most and sum(entry.rows for entry in queue) <= most
 
     def close(self) -> None:
         with self._changed:
@@ -146,31 +162,42 @@ class Batcher(Generic[P, R]):
     def _next(self) -> list[_Entry[P, R]] | None:
         with self._changed:
             while not self._closed:
-                queues = self._queues[0] or self._queues[1]
-                if not queues:
+                if not any(self._queues):
                     self._changed.wait()
-                    continue
-                key, queue = next(iter(queues.items()))
-                most = self.rows if self._together else min(self.rows, -(-len(queue) // self.shape.threads))
-                if self.shape.delay and len(queue) < self._most_rows and len(queues) == 1:
-                    wait = queue[0].since + self.shape.delay - time.monotonic()
-                    if wait > 0 and sum(entry.rows for entry in queue) < self._most_rows:
-                        self._changed.wait(wait)
-                        continue
-                    most = self._most_rows
-                batch: list[_Entry[P, R]] = []
-                rows = 0
-                while queue and (not batch or rows + queue[0].rows <= most):
-                    if not (entry := queue.popleft()).future.done():
-                        batch.append(entry)
-                        rows += entry.rows
-                del queues[key]
-                if queue:
-                    queues[key] = queue
-                if any(self._queues):
-                    self._changed.notify()
-                return batch
+                elif (wait := self._time_to_fill()) > 0:
+                    self._changed.wait(wait)
+                else:
+                    return self._take()
         return None
+
+    def _time_to_fill(self) -> float:
+        """How much longer the only batch may wait for more rows."""
+        if not self.shape.delay:
+            return 0
+        queue, *others = (self._queues[0] or self._queues[1]).values()
+        if others or len(queue) >= self._most_rows or sum(entry.rows for entry in queue) >= self._most_rows:
+            return 0
+        return queue[0].since + self.shape.delay - time.monotonic()
+
+    def _take(self) -> list[_Entry[P, R]]:
+        """The next batch. The lock is held, and something waits."""
+        queues = self._queues[0] or self._queues[1]
+        key, queue = next(iter(queues.items()))
+        most = self.rows if self._together else min(self.rows, -(-len(queue) // self.shape.threads))
+        if self.shape.delay and len(queue) < self._most_rows and len(queues) == 1:
+            most = self._most_rows
+        batch: list[_Entry[P, R]] = []
+        rows = 0
+        while queue and (not batch or rows + queue[0].rows <= most):
+            if not (entry := queue.popleft()).future.done():
+                batch.append(entry)
+                rows += entry.rows
+        del queues[key]
+        if queue:
+            queues[key] = queue
+        if any(self._queues):
+            self._changed.notify()
+        return batch
 
     def _run_each(self, batch: list[_Entry[P, R]]) -> list[R | Exception]:
         """Puts the rest of the batch back for other threads if it turns out slow."""

@@ -36,6 +36,7 @@ class Context(Deployment):
         self.watch = Watch()
         self.stats = Stats()
         self.backlog = Backlog(self.cores, lambda: self.spawn(self.leases.wake(self.name)))
+        self.leases.is_idle = self.backlog.is_empty
         budget = settings.model_memory_bytes or min(assignment.memory_bytes, assignment.gpu_bytes or 1 << 62) // 2
         self.models = LoadedModels(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watch)
         self.pipeline = Pipeline(self, self.models, self.cores, self.watch, self.stats)

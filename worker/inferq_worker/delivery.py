@@ -70,6 +70,11 @@ class Delivery:
         self.backlog.activate(self.model, self.bulk, -self._reserved)
         self.backlog.add(jobs=-len(self.requests), bytes=-self.taken.size)
 
+    def release(self, count: int) -> None:
+        """Takes jobs that needed no item of their own out of the backlog."""
+        self._reserved -= count
+        self.backlog.activate(self.model, self.bulk, -count)
+
     def item(self, item_id: str) -> "Item":
         reserved = self._reserved > 0
         self._reserved -= reserved
@@ -98,7 +103,7 @@ class Delivery:
 
 
 class Item:
-    """One job, or one row of a shard, on its way through the stages. It is in the backlog while entered."""
+    """One job, one row of a shard or, with no id, a group of jobs. It is in the backlog while entered."""
 
     __slots__ = ("_counted", "batch_size", "delivery", "id", "parked", "provider", "reused", "timings")
 

@@ -12,7 +12,7 @@ from inferq.errors import InferqError
 from inferq.jobstore.leases import Ending
 from inferq.messages import CallbackRequest, EmbedRequest, InferRequest, ShardRequest, UploadRequest
 from inferq.text import printable
-from inferq_worker import callbacks, embed, infer, isolation
+from inferq_worker import alike, callbacks, embed, infer, isolation
 from inferq_worker.context import Context
 from inferq_worker.delivery import Abandoned, Delivery, Item, Taken
 from inferq_worker.events import Events
@@ -62,8 +62,21 @@ class Handlers:
         elif len(delivery.requests) == 1:
             failures = await self._job(delivery.item(*delivery.requests))
         else:
-            failures = sum(await asyncio.gather(*(self._job(delivery.item(each)) for each in delivery.requests)))
+            groups = alike.groups(self._context, delivery)
+            grouped = {job for group in groups for job in group.jobs}
+            work = [self._job(delivery.item(each)) for each in delivery.requests if each not in grouped]
+            failures = sum(await asyncio.gather(*work, *(self._group(delivery, group) for group in groups)))
         self._events.ended(delivery, failures)
+
+    async def _group(self, delivery: Delivery, group: alike.Group) -> int:
+        """Answers how many of its jobs failed."""
+        answers = await alike.run(self._context, delivery, group)
+        if answers is None:
+            return sum(await asyncio.gather(*(self._job(delivery.item(each)) for each in group.jobs)))
+        state, head = self._head(answers.item, answers.result)
+        delivery.release(len(group.jobs))
+        await self._settle(delivery, Ending(delivery.lease, state, group.jobs, records.filled(head, answers.data)))
+        return 0
 
     async def _job(self, item: Item) -> int:
         """Answers 1 if the job failed."""
@@ -97,8 +110,16 @@ class Handlers:
             raise _unexpected(error, item.id) from None
 
     async def end(self, item: Item, outcome: Mapping[str, Any] | InferqError) -> None:
+        delivery, (state, head) = item.delivery, self._head(item, outcome)
+        failed = outcome if isinstance(outcome, InferqError) else None
+        request = delivery.requests[item.id] if failed else None
+        if await self._settle(delivery, Ending(delivery.lease, state, [item.id], [head], request)) and failed:
+            log.warning("Job %s failed with %s: %s", item.id, failed.code, failed, extra={"job": item.id})
+            self._events.failed(delivery, item.id, failed)
+
+    def _head(self, item: Item, outcome: Mapping[str, Any] | InferqError) -> tuple[records.State, str]:
         context, delivery = self._context, item.delivery
-        state, head = records.final_head(
+        return records.final_head(
             outcome,
             started_at=delivery.taken.time,
             finished_at=round(delivery.now(), 6),
@@ -110,15 +131,13 @@ class Handlers:
             device=context.assignment.device,
             provider=item.provider or context.assignment.provider_name,
         )
-        failed = outcome if isinstance(outcome, InferqError) else None
-        request = delivery.requests[item.id] if failed else None
-        counted = context.leases.settle(Ending(delivery.lease, item.id, state, head, request))
-        delivery.unended.discard(item.id)
+
+    def _settle(self, delivery: Delivery, ending: Ending) -> asyncio.Future[bool]:
+        counted = self._context.leases.settle(ending)
+        delivery.unended.difference_update(ending.ids)
         if not delivery.unended:  # In the same script, which saves Redis an fsync.
-            context.leases.settle(delivery.lease)
-        if await counted and failed:
-            log.warning("Job %s failed with %s: %s", item.id, failed.code, failed, extra={"job": item.id})
-            self._events.failed(delivery, item.id, failed)
+            self._context.leases.settle(delivery.lease)
+        return counted
 
     async def _shard(self, delivery: Delivery) -> int:
         context, run = self._context, None
@@ -151,7 +170,7 @@ class Handlers:
         log.error("Refused a message with the jobs [%s]: %s", " ".join(taken.open_jobs), error)
         leases = self._context.leases
         state, head = records.final_head(error, finished_at=time.time(), worker=self._context.name)
-        await asyncio.gather(*(leases.settle(Ending(taken.lease, each, state, head, None)) for each in taken.open_jobs))
+        await leases.settle(Ending(taken.lease, state, taken.open_jobs, [head] * len(taken.open_jobs)))
         if taken.part:
             await self._fail_run(taken, error)
         await leases.settle(taken.lease)

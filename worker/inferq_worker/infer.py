@@ -4,11 +4,10 @@ import asyncio
 import math
 from typing import Any
 
-import msgpack
 import numpy as np
 
 from inferq import tensors
-from inferq.drafting import STAGING_SECONDS, pack_all
+from inferq.drafting import STAGING_SECONDS
 from inferq.errors import InferqError
 from inferq.messages import InferRequest
 from inferq.records import INLINE_OUTPUT_BYTES
@@ -25,23 +24,24 @@ async def run(context: Context, item: Item, request: InferRequest) -> dict[str, 
         if request.staged:
             outputs = await _run_staged(context, item, model, request.staged, names)
         else:
-            outputs = await context.pipeline.infer(item, model, _unpack(request.inputs or {}), names)
+            outputs = await context.pipeline.infer(item, model, tensors.unpack_all(request.inputs or {}), names)
         if request.top_k:
             outputs = _ranked(model, outputs, request.top_k)
     finally:
         context.models.release(model)
     weight = sum(map(tensors.weight, outputs.values()))
     if weight <= (256 if context.redis_is_short else INLINE_OUTPUT_BYTES):
-        fields = ("datatype", "shape", "data")
-        return {"outputs": {name: dict(zip(fields, tensors.pack(each), strict=True)) for name, each in outputs.items()}}
+        return inline(tensors.pack_all(outputs))
     uri = context.layout.staging(item.id) + "output"
     await context.jobs.note_staging([item.id], STAGING_SECONDS)
-    await context.storage.put(uri, await asyncio.to_thread(pack_all, outputs))
+    await context.storage.put(uri, await asyncio.to_thread(tensors.to_staged, outputs))
     return {"uri": uri}
 
 
-def _unpack(packed: dict[str, Packed]) -> Tensors:
-    return {name: tensors.unpack(each) for name, each in packed.items()}
+def inline(outputs: dict[str, Packed]) -> dict[str, Any]:
+    """A result that holds the outputs themselves."""
+    fields = ("datatype", "shape", "data")
+    return {"outputs": {name: dict(zip(fields, each, strict=True)) for name, each in outputs.items()}}
 
 
 async def _run_staged(context: Context, item: Item, model: Served, name: str, outputs: Any) -> Tensors:
@@ -55,7 +55,7 @@ async def _run_staged(context: Context, item: Item, model: Served, name: str, ou
         await context.staged_inputs.acquire(share)
     try:
         data = await context.storage.get(uri)
-        inputs = await asyncio.to_thread(lambda packed: _unpack(msgpack.unpackb(packed)), data)
+        inputs = await asyncio.to_thread(tensors.from_staged, data or b"")
         del data
         return await context.pipeline.infer(item, model, inputs, outputs)
     finally:

@@ -155,7 +155,7 @@ class Worker:
             async with asyncio.timeout(HAND_BACK_SECONDS):
                 await self._report()
                 for items in overdue:
-                    if len(items) == 1 and not items[0].delivery.bulk:
+                    if len(items) == 1 and items[0].id in items[0].delivery.requests:
                         await handlers.end(items[0], hang_error(self._settings.job_seconds))
                         continue
                     handlers.left_to_blame.update([item.delivery for item in items] or handlers.tasks)

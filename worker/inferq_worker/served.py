@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferq.errors import InferqError
-from inferq.specs import ModelSpec
+from inferq.specs import ModelSpec, TensorSpec
 from inferq.tensors import Tensors
 from inferq_models.runner import Device, OnnxRunner
 from inferq_worker.batcher import Batcher, Shape, Watch
@@ -39,7 +39,13 @@ def lanes(spec: ModelSpec, device: Device, cores: int) -> tuple[Shape, Device]:
     # On CPU a batch only saves per-call overhead, and runs side by side fill the cores better than one run's threads.
     # A slow model runs alone all the same, since its working memory is large and its caller waits long.
     runs, threads = (1, device.threads) if spec.trial_seconds > _SLOW else (cores, 1)
-    return Shape(runs, rows, 0.005, spec.queue_delay), replace(device, threads=threads)
+    steady = not spec.queue_delay and all(_is_plain(each, bool(spec.max_batch)) for each in spec.inputs + spec.outputs)
+    return Shape(runs, rows, 0.005, spec.queue_delay, steady=steady), replace(device, threads=threads)
+
+
+def _is_plain(tensor: TensorSpec, batched: bool) -> bool:
+    """Whether it has floats in a fixed shape. Integers and lengths can tell a graph how much work to do."""
+    return tensor.datatype.startswith("FP") and tensor.shape is not None and -1 not in tensor.shape[batched:]
 
 
 class Served(abc.ABC):
@@ -47,6 +53,8 @@ class Served(abc.ABC):
 
     batcher: Batcher[Any, Tensors] | None = None
     takes_pixels = False
+    takes_groups = False
+    """Whether alike jobs may be joined before they reach the batcher."""
     run_here: Callable[[Tensors, Sequence[str]], Tensors] | None = None
     """Runs the model on the calling thread, where that costs less than handing the input to the batcher."""
 
@@ -101,7 +109,7 @@ class ServedGraph(Served):
         super().__init__(spec, folder, cores)
         self.batcher = Batcher("model", self._run_batch, shape, watch)
         self._runner = runner
-        self.takes_pixels = runner.takes_pixels
+        self.takes_pixels, self.takes_groups = runner.takes_pixels, True
         if runner.device.provider == "cpu" and spec.trial_seconds < _QUICK:
             self.run_here = runner.run
 

@@ -16,9 +16,9 @@ class Stats:
         self.items = 0
         self.busy_seconds = 0.0
 
-    def count(self, item: Item, outcome: str) -> None:
-        self.items += 1
-        self._outcomes[item.delivery.model][outcome] += 1
+    def count(self, item: Item, outcome: str, jobs: int = 1) -> None:
+        self.items += jobs
+        self._outcomes[item.delivery.model][outcome] += jobs
         seconds = self._seconds[item.delivery.model]
         for stage, spent in item.timings.items():
             seconds[stage] += spent

@@ -4,12 +4,12 @@ Stock kombu blocks in BRPOP on the queue and notes the message afterwards, so a 
 waits only for a bell, and lua/take.lua does the popping. Acknowledging and redelivering belong to the leases.
 """
 
-import json
 import os
 import time
 from typing import Any, Protocol
 
 import kombu.transport
+import orjson
 from kombu.transport import redis as stock
 from redis import exceptions
 
@@ -20,6 +20,8 @@ from inferq_worker.delivery import Taken
 
 TAKEN = "inferq_taken"
 """The property under which a delivered message carries its `Taken`."""
+_HEAD_START = 0.0005
+"""Seconds in which the event loop has Python's lock to itself for what was just taken, and further messages gather."""
 
 
 class Intake(Protocol):
@@ -94,11 +96,13 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
             self._hand_over(
                 Taken(lease.decode(), float(now), names, part.decode(errors="replace"), len(text)), pool, text
             )
+        if leased:
+            time.sleep(_HEAD_START)
         return True
 
     def _hand_over(self, taken: Taken, pool: bytes, text: bytes) -> None:
         try:
-            message = json.loads(text)
+            message = orjson.loads(text)
             self._intake.check(message)
             message["properties"][TAKEN] = taken
             deliver = self.connection._callbacks.get(keys.QUEUE + pool.decode())

@@ -16,7 +16,7 @@ from inferq.errors import Code, InferqError
 from inferq.specs import ModelSpec, TensorSpec
 from inferq.storage.layout import CONFIG
 from inferq.tensors import DTYPES, Array, Tensors, datatype_of
-from inferq.text import printable
+from inferq.text import printable, storable
 from inferq_models import config
 from inferq_models.pipelines import configs, host
 from inferq_models.pipelines.exchange import InferenceRequest, InferenceResponse, Tensor, TritonError, as_bytes
@@ -215,6 +215,8 @@ def _conform(spec: TensorSpec, array: Array) -> Array:
     dtype, given = DTYPES[spec.datatype], datatype_of(array)
     if given == spec.datatype == "BYTES":
         values = [each if isinstance(each, str | bytes) else str(each) for each in array.ravel().tolist()]
+        if any(isinstance(each, str) and storable(each) != each for each in values):
+            raise ValueError(f"{spec.name} holds text that is not valid Unicode")
         own = np.array(values, object).reshape(array.shape)
     elif "BYTES" in (given, spec.datatype):
         raise ValueError(f"{spec.name} is {given}, not {spec.datatype}")

@@ -46,11 +46,10 @@ class JobStore:
             found += await self._link.do("MGET", *names)
         return found
 
-    async def cancel(self, ids: Sequence[str]) -> list[bool]:
-        """Answers False for each job that had already ended."""
+    async def cancel(self, ids: Sequence[str]) -> None:
         state, head = records.final_head(InferqError("cancelled", "The job was cancelled."), finished_at=time.time())
-        jobs = [{"id": each, "state": state, "head": head} for each in ids]
-        return list(map(bool, await self._link.run("cancel", durable=True, jobs=jobs, seconds=self._seconds)))
+        ending = {"state": state, "ids": ids, "heads": [head] * len(ids)}
+        await self._link.run("cancel", durable=True, ending=ending, seconds=self._seconds)
 
     async def _forget(self, ids: list[str]) -> list[bool]:
         return list(map(bool, await self._link.run("forget", ids=ids)))

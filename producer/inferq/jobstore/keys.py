@@ -8,7 +8,7 @@ REQUEST = "inferq:request:"  # + job id: the request of a job that did not succe
 OPEN = "inferq:open"  # sorted set: queued and running jobs, by time of submit
 ENDED = "inferq:ended:"  # + final state: sorted set of jobs, by the time when their record expires
 NEEDS = "inferq:needs"  # hash: NAME:VERSION -> open jobs that need it
-NEWS = "inferq:news:"  # + the first 8 characters of job ids: channel with a line "ID RECORD" for each that ends
+NEWS = "inferq:news:"  # + the first 8 characters of job ids: channel with the id and record of each that ends, as lines
 CALLBACKS = "inferq:callbacks"  # hash: open job -> the callback job to queue when it ends
 STAGED = "inferq:staged"  # sorted set: jobs and runs with a staging folder in S3, by when to look at it again
 
@@ -17,6 +17,8 @@ POOLS = "inferq:pools"  # set: the pools whose queue may have messages
 SHARDS = "inferq.run."  # + attempt: list of Celery messages with the shards of one run
 TURNS = "inferq:turns:"  # + pool: list of attempts with waiting shards, rotated so that runs share workers
 BELL = "inferq:bell:"  # + jobs:POOL, shards:POOL or worker:NAME: short-lived list that wakes a blocked worker
+IDLE = "inferq:idle:"  # + pool: for a moment, the worker that last ran out of work
+
 LEASE = "inferq:lease:"  # + lease: hash with a message that a worker holds, and where it came from
 LEASES = "inferq:leases"  # sorted set: leases, by deadline
 PRIVATE = "inferq:private"  # sorted set: pools that belong to one command, by when they count as abandoned

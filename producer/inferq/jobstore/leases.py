@@ -1,6 +1,6 @@
 """The workers' side of the queue: messages held under a lease, and the reports that say who is alive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from inferq.coalescer import Coalescer
@@ -40,11 +40,13 @@ class WorkerReport(Frozen):
 
 
 class Ending(NamedTuple):
+    """Jobs that end in one state, each with its own head. A lone one may keep its `request`, for a retry."""
+
     lease: str
-    id: str
     state: State
-    head: str
-    request: bytes | None
+    ids: Sequence[str]
+    heads: Sequence[str]
+    request: bytes | None = None
 
 
 class Leases:
@@ -52,14 +54,19 @@ class Leases:
         self._link = link
         self._settings = link.settings
         self.settle = Coalescer(self._settle)
-        """Ends a job (answering whether it counted), or, given its name, a lease."""
+        """Ends jobs (answering whether any counted), or, given its name, a lease."""
+        self.is_idle: Callable[[], bool] = lambda: False
+        """Whether the worker has nothing in hand, so that the next message had best be its own."""
         self._holds: Coalescer[dict[str, str | None], int] = Coalescer(lambda asked: link.run("holds", asked=asked))
 
     async def _settle(self, items: list[Ending | str]) -> list[bool]:
-        jobs = [item._asdict() for item in items if isinstance(item, Ending)]
+        endings = [item._asdict() for item in items if isinstance(item, Ending)]
         leases = [item for item in items if isinstance(item, str)]
-        closed = iter(await self._link.run("settle", jobs=jobs, leases=leases, seconds=self._settings.record_seconds))
-        return [isinstance(item, str) or bool(next(closed)) for item in items]
+        closed = await self._link.run(
+            "settle", endings=endings, leases=leases, idle=self.is_idle(), seconds=self._settings.record_seconds
+        )
+        counts = iter(closed)
+        return [isinstance(item, str) or bool(next(counts)) for item in items]
 
     async def holds(self, lease: str, work: str, alone: str | None = None) -> bool:
         """Whether the lease stands and the job or part `work` is open. `alone` names what now runs by itself."""

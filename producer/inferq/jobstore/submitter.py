@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from inferq import messages, records
 from inferq.coalescer import Coalescer
@@ -21,8 +21,7 @@ _MESSAGE_SECONDS = 0.5  # of model time, so that a short list still spreads over
 _MESSAGE_JOBS = {"embed": 32, "infer": 256}
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     """What the jobs of one message have in common. They are accepted only if `asked` still means `model`."""
 
     kind: messages.Kind
@@ -32,8 +31,7 @@ class Route:
     asked: str | None = None
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(NamedTuple):
     """A job that is ready to be queued. One with a `digest` has an idempotency key, so it may exist already."""
 
     id: str
@@ -52,9 +50,20 @@ class Submitter:
         self._send = Coalescer(self._send_together, limit=256)
 
     async def submit(self, drafts: Sequence[Draft]) -> None:
-        for piece in _pieces(drafts, JOBS_PER_CALL, 8 * _MESSAGE_BYTES):
-            self._watcher.expect(draft.id for draft in piece)
-            await self._send(piece)
+        """Raises the first refusal."""
+        for refusal in filter(None, await self.submit_each(drafts)):
+            raise refusal
+
+    async def submit_each(self, drafts: Sequence[Draft]) -> list[Exception | None]:
+        """Answers for each job why it was not queued, or None."""
+        refusals: list[Exception | None] = []
+        try:
+            for piece in _pieces(drafts, JOBS_PER_CALL, 8 * _MESSAGE_BYTES):
+                self._watcher.expect(draft.id for draft in piece)
+                refusals += await self._send(piece)
+        except Exception as error:
+            refusals += [error] * (len(drafts) - len(refusals))
+        return refusals
 
     async def withdraw(self, ids: Sequence[str]) -> None:
         """Takes back jobs whose ids the caller never got."""
@@ -64,7 +73,7 @@ class Submitter:
                 await self._jobs.cancel(piece)
                 await asyncio.gather(*map(self._jobs.forget, piece))
 
-    async def _send_together(self, calls: list[list[Draft]]) -> list[InferqError | None]:
+    async def _send_together(self, calls: list[list[Draft]]) -> list[list[InferqError | None]]:
         groups: dict[tuple[Route, str | None], list[Draft]] = defaultdict(list)
         for drafts in calls:
             for draft in drafts:
@@ -89,7 +98,7 @@ class Submitter:
             if (error := full if answer == b"full" else _refusal(share[0], answer))
             for draft in share
         }
-        return [next((refused[id(draft)] for draft in drafts if id(draft) in refused), None) for drafts in calls]
+        return [list(map(refused.get, map(id, drafts))) for drafts in calls]
 
     async def full(self) -> InferqError:
         settings, counts = self._link.settings, await self._jobs.counts()
@@ -146,10 +155,7 @@ def _message(drafts: list[Draft]) -> dict[str, object]:
         "model": route.model,
         "asked": route.asked,
         "ids": ids,
-        "tails": [
-            records.tail(each.id, route.kind, route.model, pool=pool, source=each.source, digest=each.digest)
-            for each in drafts
-        ],
+        "tails": [records.tail(each.id, route.kind, route.model, pool, each.source, each.digest) for each in drafts],
         "callbacks": {each.id: _message([each.callback]) for each in drafts if each.callback},
         "text": messages.envelope(route.kind, route.model, [draft.request for draft in drafts], jobs=ids),
     }

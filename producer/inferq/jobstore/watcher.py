@@ -31,8 +31,9 @@ class Watcher:
     def __init__(self, link: Link, jobs: JobStore, own_prefix: str) -> None:
         self._link = link
         self._jobs = jobs
+        self._prefix = own_prefix
         self._own = keys.NEWS + own_prefix
-        self._listeners: dict[str, list[Listener]] = {}
+        self._listeners: dict[str, tuple[Listener, ...]] = {}
         self._channels: Counter[str] = Counter({self._own: 1})
         self._subscribed: set[str] = set()
         self._unread: dict[str, None] = {}
@@ -47,27 +48,28 @@ class Watcher:
         """Calls `listener` at most once for each of the jobs, while the block lasts."""
         if not self._tasks:
             self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._read())]
-        channels = Counter({keys.NEWS + each[:8] for each in ids})
-        self._channels += channels
+        foreign = [keys.NEWS + each for each in {each[:8] for each in ids} if each != self._prefix]
+        if foreign:
+            self._channels += Counter(foreign)
+        alone = (listener,)  # Shared, since an object for each job would soon set off the garbage collector.
         for each in ids:
-            self._listeners.setdefault(each, []).append(listener)
-        self._reread(each for each in ids if each not in self._unheard)
+            self._listeners[each] = self._listeners.get(each, ()) + alone
+        if not self._unheard.issuperset(ids):
+            self._reread(each for each in ids if each not in self._unheard)
         try:
             yield
         finally:
-            self._channels -= channels
-            if channels.keys() != {self._own}:
+            if foreign:
+                self._channels -= Counter(foreign)
                 self._wake.set()
             for each in ids:
-                if listener in (listeners := self._listeners.get(each, [])):
-                    listeners.remove(listener)
-                    if not listeners:
-                        del self._listeners[each]
+                if each in self._listeners and (rest := [e for e in self._listeners.pop(each) if e is not listener]):
+                    self._listeners[each] = tuple(rest)
 
     def expect(self, ids: Iterable[str]) -> None:
         """Notes this client's jobs just before their submit. Until one is announced, there is no need to read it."""
         if self._listening and len(self._unheard) < _MOST_UNHEARD:
-            self._unheard.update(each for each in ids if keys.NEWS + each[:8] == self._own)
+            self._unheard.update([each for each in ids if each.startswith(self._prefix)])
 
     def _reread(self, ids: Iterable[str]) -> None:
         self._unread.update((each, None) for each in ids if each in self._listeners)
@@ -131,8 +133,8 @@ class Watcher:
             else:
                 heard = now
                 if message["type"] == "message":
-                    for line in message["data"].split(b"\n"):
-                        job_id, _, raw = line.partition(b" ")
+                    lines = message["data"].split(b"\n")
+                    for job_id, raw in zip(lines[::2], lines[1::2], strict=True):
                         self._tell(job_id.decode(), raw)
                 elif message["type"] == "subscribe":
                     self._listening = True

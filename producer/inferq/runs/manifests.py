@@ -12,7 +12,8 @@ from typing import IO, Any
 import pyarrow as pa
 
 from inferq.runs import columns, delimited
-from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, as_text, distinct, storable, unreadable
+from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, as_text, distinct, unreadable
+from inferq.text import storable
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
 

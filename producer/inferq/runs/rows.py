@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from inferq.errors import Code, InferqError
 from inferq.policy import path_of
-from inferq.text import printable, redact
+from inferq.text import printable, redact, storable
 
 CHUNK_ROWS = 1000
 OWN_COLUMNS = ("source", "row", "embedding_file")
@@ -56,11 +56,6 @@ def has_image_name(text: str) -> bool:
 
 def looks_like_location(text: str) -> bool:
     return is_url(text) or has_image_name(text)
-
-
-def storable(text: str) -> str:
-    """Escapes what UTF-8 cannot hold, such as the bytes of a file name in another encoding."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def file_entry(source: str, path: Path) -> Entry:

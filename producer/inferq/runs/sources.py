@@ -24,12 +24,11 @@ from inferq.runs.rows import (
     file_entry,
     has_image_name,
     is_url,
-    storable,
     unreadable,
 )
 from inferq.settings import Settings
 from inferq.storage.layout import split_uri
-from inferq.text import printable, redact
+from inferq.text import printable, redact, storable
 
 STDIN = "-"
 _IMAGE_START = re.compile(

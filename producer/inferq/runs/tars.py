@@ -8,8 +8,8 @@ from typing import IO, NamedTuple
 
 import pyarrow as pa
 
-from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, as_text, has_image_name, storable, unreadable
-from inferq.text import printable, size
+from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, as_text, has_image_name, unreadable
+from inferq.text import printable, size, storable
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _SIDECARS = ("txt", "cls", "json")

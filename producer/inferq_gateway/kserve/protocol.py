@@ -1,9 +1,9 @@
 """What the protocol's calls mean in inferq. Answers are dicts that serve as JSON and as protobuf fields alike."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from importlib.metadata import version as package_version
 from typing import Any, NamedTuple
 
@@ -38,8 +38,7 @@ class Wanted(NamedTuple):
     binary: bool = True
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """An infer request. With no `outputs` it gets them all, as bytes if `binary`."""
 
     id: str
@@ -48,6 +47,7 @@ class Call:
     binary: bool = True
 
 
+@functools.lru_cache(maxsize=256)
 def reference(name: str, version: str | None) -> str:
     ref = f"{name}:{version}" if version else name
     split_ref(ref)
@@ -56,6 +56,8 @@ def reference(name: str, version: str | None) -> str:
 
 def check_parameters(parameters: Collection[str]) -> None:
     """Refuses those whose neglect would give a wrong answer. Others, such as `priority`, are hints."""
+    if not parameters:
+        return
     if "shared_memory_region" in parameters:
         raise wire.bad(NO_SHARED_MEMORY)
     if "sequence_id" in parameters:

@@ -13,6 +13,7 @@ from inferq.tensors import Tensors, datatype_of
 from inferq_gateway import access, wire
 from inferq_gateway.kserve import protocol
 from inferq_gateway.kserve.protocol import Call, Protocol
+from inferq_gateway.service import Inferred
 from inferq_gateway.web import STATUSES
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -39,37 +40,38 @@ def _parse(kind: Any, data: bytes) -> Any:
 
 
 def _decode(request: Any) -> Call:
+    # Each read of a field makes an object, so none is read twice.
+    given, asked, raw = request.inputs, request.outputs, request.raw_input_contents[:]
     protocol.check_parameters(request.parameters)
-    for each in (*request.inputs, *request.outputs):
-        protocol.check_parameters(each.parameters)
-    raw = request.raw_input_contents
-    if raw and len(raw) != len(request.inputs):
-        raise wire.bad(f"There are {len(request.inputs)} inputs, but {len(raw)} raw_input_contents.")
+    if raw and len(raw) != len(given):
+        raise wire.bad(f"There are {len(given)} inputs, but {len(raw)} raw_input_contents.")
     inputs: Tensors = {}
-    for index, each in enumerate(request.inputs):
-        about = each.name, each.datatype, list(each.shape)
+    for index, each in enumerate(given[:]):
+        protocol.check_parameters(each.parameters)
+        about = each.name, each.datatype, each.shape[:]
         if raw:
             array = wire.from_bytes(*about, raw[index])
         else:
             array = wire.from_values(*about, [value for _, field in each.contents.ListFields() for value in field])
-        wire.add_input(inputs, each.name, array)
-    outputs = (protocol.wanted(each.name, _class_count(each.parameters), True) for each in request.outputs)
+        wire.add_input(inputs, about[0], array)
+    outputs = [protocol.wanted(each.name, _class_count(each.parameters), True) for each in asked[:]]
     return Call(request.id, inputs, tuple(outputs))
 
 
 def _class_count(parameters: Any) -> object:
+    protocol.check_parameters(parameters)
     fields = parameters["classification"].ListFields() if "classification" in parameters else ()
     return fields[0][1] if fields else 0
 
 
-def _encode(request: Any, ref: str, outputs: Tensors, streamed: bool) -> bytes:
-    envelope = pb.ModelStreamInferResponse()
-    reply = envelope.infer_response
-    reply.model_name, reply.model_version, reply.id = request.model_name, ref.partition(":")[2], request.id
-    for name in dict.fromkeys(each.name for each in request.outputs) or outputs:
-        reply.outputs.add(name=name, datatype=datatype_of(outputs[name]), shape=outputs[name].shape)
-        reply.raw_output_contents.append(wire.to_bytes(outputs[name]))
-    encoded: bytes = (envelope if streamed else reply).SerializeToString()
+def _encode(model: str, call: Call, inferred: Inferred, streamed: bool) -> bytes:
+    reply = pb.ModelInferResponse(model_name=model, model_version=inferred.ref.partition(":")[2], id=call.id)
+    described, contents = reply.outputs, reply.raw_output_contents
+    for name in dict.fromkeys([each.name for each in call.outputs]) or inferred.outputs:
+        array = inferred.outputs[name]
+        described.add(name=name, datatype=datatype_of(array), shape=array.shape)
+        contents.append(wire.to_bytes(array))
+    encoded: bytes = (pb.ModelStreamInferResponse(infer_response=reply) if streamed else reply).SerializeToString()
     return encoded
 
 
@@ -167,8 +169,7 @@ class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
                 error_message=error.message, infer_response=about
             ).SerializeToString()
             return failed
-        outputs = inferred.outputs
-        return await wire.sized(wire.weight(outputs), _encode, request, inferred.ref, outputs, streamed)
+        return await wire.sized(wire.weight(inferred.outputs), _encode, request.model_name, call, inferred, streamed)
 
     async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> None:
         """Runs the requests side by side, so that they batch, and answers them in order."""

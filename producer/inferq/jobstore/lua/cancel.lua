@@ -1,2 +1,2 @@
 -- The record is what says that a job is cancelled, so its message may stay in the queue.
-return close(a.jobs, a.seconds)
+return close({a.ending}, a.seconds)

@@ -5,6 +5,7 @@ local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local now_text = string.format('%.6f', now)
 local QUEUED_HEAD = '{"status":"PENDING","result":null,"traceback":null'
+local closed = {} -- the jobs that this script has ended
 
 local function words(text)
   return string.gmatch(text, '%S+')
@@ -31,8 +32,8 @@ end
 local function call_with(values, ...)
   local command, answers = {...}, {}
   for first = 1, #values, 2000 do
-    local arguments = {unpack(command)}
-    for index = first, math.min(first + 1999, #values) do arguments[#arguments + 1] = values[index] end
+    local arguments, shift = {unpack(command)}, #command - first + 1
+    for index = first, math.min(first + 1999, #values) do arguments[index + shift] = values[index] end
     local answer = call(unpack(arguments))
     if command[1] == 'MGET' then
       for index = 1, #arguments - 1 do answers[first + index - 1] = answer[index] end
@@ -42,14 +43,16 @@ local function call_with(values, ...)
 end
 
 local function append(list, first, second)
-  list[#list + 1] = first
-  list[#list + 1] = second
+  local length = #list
+  list[length + 1], list[length + 2] = first, second
 end
 
 -- Gives the open jobs among `text`'s ids a new head, and returns them.
 local function mark(text, head)
   local ids, names, open, changes = {}, {}, {}, {}
-  for id in words(text) do ids[#ids + 1], names[#names + 1] = id, RECORD .. id end
+  for id in words(text) do
+    if not closed[id] then ids[#ids + 1], names[#names + 1] = id, RECORD .. id end
+  end
   for index, record in ipairs(call_with(names, 'MGET')) do
     if is_open(record) then
       append(changes, names[index], with_head(record, head))
@@ -77,7 +80,9 @@ local function enqueue(push, pool, message)
   local attempt = string.match(header(message, 'part'), '^(.+)/')
   if not attempt then
     if call(push, QUEUE .. pool, message) == 1 then call('SADD', POOLS, pool) end
-    return ring('jobs:' .. pool)
+    -- Redis would wake the worker that has waited longest, whose caches are the coldest.
+    local idle = call('GETDEL', IDLE .. pool)
+    return ring(idle and 'worker:' .. idle or 'jobs:' .. pool)
   end
   if call(push, SHARDS .. attempt, message) == 1 then
     call('LPUSH', TURNS .. pool, attempt)
@@ -129,48 +134,51 @@ local function keep_until(key, deadline)
   if call('EXPIRETIME', key) < deadline then call('EXPIREAT', key, math.ceil(deadline)) end
 end
 
--- The one way in which jobs end. Each entry has id, state, head and, for a later retry, perhaps request.
-local function close(entries, seconds)
-  local closed, news, needs, states, ended = {}, {}, {}, {}, {}
+-- The one way in which jobs end. Each ending has a state, ids, a head for each and, for a later retry, perhaps a
+-- request. Answers how many jobs of each were still open.
+local function close(endings, seconds)
+  local counts, news, needs, ended = {}, {}, {}, {}
   local expiry, lasting = string.format('%.3f', now + seconds), tostring(seconds)
   local staging = call('EXISTS', STAGED) == 1
   local calling = call('EXISTS', CALLBACKS) == 1
-  for index, job in ipairs(entries) do
-    local key = RECORD .. job.id
-    local record = call('GET', key)
-    closed[index] = is_open(record) and 1 or 0
-    if closed[index] == 1 then
-      local model = string.match(record, '^[^"]*', select(2, string.find(record, '"model":"', 1, true)) + 1)
-      needs[model] = (needs[model] or 0) + 1
-      record = with_head(record, job.head)
-      call('SET', key, record, 'EX', lasting)
-      call('PUBLISH', key, record)
-      ended[#ended + 1] = job.id
-      states[job.state] = states[job.state] or {}
-      append(states[job.state], expiry, job.id)
-      if staging then call('ZADD', STAGED, 'XX', expiry, job.id) end
-      if job.request then call('SET', REQUEST .. job.id, job.request, 'EX', seconds) end
-      local callback = calling and call('HGET', CALLBACKS, job.id)
-      if callback then
-        -- It stays out of OPEN: a receiver that is down must not look like a need for more workers.
-        admit(cmsgpack.unpack(callback))
-        call('HDEL', CALLBACKS, job.id)
+  for index, ending in ipairs(endings) do
+    local scored = {}
+    for position, id in ipairs(ending.ids) do
+      local key = RECORD .. id
+      local record = call('GET', key)
+      if is_open(record) then
+        local model = string.match(record, '^[^"]*', select(2, string.find(record, '"model":"', 1, true)) + 1)
+        needs[model] = (needs[model] or 0) + 1
+        record = with_head(record, ending.heads[position])
+        call('SET', key, record, 'EX', lasting)
+        call('PUBLISH', key, record)
+        ended[#ended + 1], closed[id] = id, true
+        append(scored, expiry, id)
+        if ending.request then call('SET', REQUEST .. id, ending.request, 'EX', seconds) end
+        local callback = calling and call('HGET', CALLBACKS, id)
+        if callback then
+          -- It stays out of OPEN: a receiver that is down must not look like a need for more workers.
+          admit(cmsgpack.unpack(callback))
+          call('HDEL', CALLBACKS, id)
+        end
+        local prefix = string.sub(id, 1, 8)
+        news[prefix] = news[prefix] or {}
+        append(news[prefix], id, record)
       end
-      local channel = NEWS .. string.sub(job.id, 1, 8)
-      news[channel] = news[channel] or {}
-      table.insert(news[channel], job.id .. ' ' .. record)
+    end
+    counts[index] = #scored / 2
+    if #scored > 0 then
+      call_with(scored, 'ZADD', ENDED .. ending.state)
+      keep_until(ENDED .. ending.state, now + seconds)
+      if staging then call_with(scored, 'ZADD', STAGED, 'XX') end
     end
   end
   call_with(ended, 'ZREM', OPEN)
-  for state, scored in pairs(states) do
-    call_with(scored, 'ZADD', ENDED .. state)
-    keep_until(ENDED .. state, now + seconds)
-  end
   for model, count in pairs(needs) do
     if call('HINCRBY', NEEDS, model, -count) <= 0 then call('HDEL', NEEDS, model) end
   end
-  for channel, lines in pairs(news) do call('PUBLISH', channel, table.concat(lines, '\n')) end
-  return closed
+  for prefix, lines in pairs(news) do call('PUBLISH', NEWS .. prefix, table.concat(lines, '\n')) end
+  return counts
 end
 
 -- Withdraws the shards of a run's present attempt.

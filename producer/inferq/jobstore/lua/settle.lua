@@ -1,13 +1,13 @@
 -- Ends jobs, then leases. A worker that has lost its lease changes nothing.
-local held, entries, answers = {}, {}, {}
-for _, job in ipairs(a.jobs) do
-  held[job.lease] = held[job.lease] or call('EXISTS', LEASE .. job.lease)
-  if held[job.lease] == 1 then entries[#entries + 1] = job end
+local held = {}
+for _, ending in ipairs(a.endings) do
+  held[ending.lease] = held[ending.lease] or call('EXISTS', LEASE .. ending.lease)
+  if held[ending.lease] == 0 then ending.ids = {} end
 end
-local closed, position = close(entries, a.seconds), 0
-for index, job in ipairs(a.jobs) do
-  position = position + held[job.lease]
-  answers[index] = held[job.lease] == 1 and closed[position] or 0
+local counts = close(a.endings, a.seconds)
+for _, lease in ipairs(a.leases) do
+  local pool = a.idle and call('HGET', LEASE .. lease, 'pool')
+  release(lease)
+  if pool then call('SET', IDLE .. pool, string.match(lease, '^[^/]*'), 'PX', 200) end
 end
-for _, lease in ipairs(a.leases) do release(lease) end
-return answers
+return counts
