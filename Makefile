@@ -29,6 +29,7 @@ endif
 
 .venv-peers/.ready: ops/bench/peers.txt
 	$(call environment,.venv-peers,-r ops/bench/peers.txt)
+	$(if $(GPU),$(call environment,.venv-peers,-c $(PINS) 'onnxruntime-gpu[cuda]' 'onnxruntime-gpu[cudnn]'))
 	@touch $@
 
 demo: .venv/.ready

@@ -1,5 +1,6 @@
 """Finds out whether CUDA really works in this process, and why not."""
 
+import contextlib
 import ctypes
 import tempfile
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from inferq.specs import ModelSpec, TensorSpec
 from inferq_models.runner import PROVIDERS, Device, OnnxRunner
 from inferq_models.runtime import ort
 
+_BLOCKING_SYNC = 4  # CU_CTX_SCHED_BLOCKING_SYNC
 # A convolution and a product, so that cuDNN and cuBLAS both have to work.
 _CANARY = """<ir_version: 9, opset_import: ["": 19]> canary (float[1,1,2,2] x) => (float[1,1,1,1] y) {
     sum = Conv(x, x)
@@ -33,6 +35,7 @@ def check(device: Device, driver_cuda: tuple[int, int] | None) -> Callable[[], b
         except InferqError:
             return False
 
+    _sleep_while_waiting()
     try:
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(onnx.parser.parse_model(_CANARY), Path(folder, spec.entry))
@@ -43,6 +46,14 @@ def check(device: Device, driver_cuda: tuple[int, int] | None) -> Callable[[], b
         cause = _cause(device, driver_cuda) or error.message
         raise InferqError("unavailable", f"CUDA does not work here. {cause} To use no GPU, pass --cpu.") from None
     return works
+
+
+def _sleep_while_waiting() -> None:
+    """By default a thread spins while the GPU works, on a core that could be decoding."""
+    with contextlib.suppress(OSError, AttributeError):  # The check itself says what is missing.
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuInit(0)
+        driver.cuDevicePrimaryCtxSetFlags_v2(0, _BLOCKING_SYNC)
 
 
 def _cause(device: Device, driver_cuda: tuple[int, int] | None) -> str | None:

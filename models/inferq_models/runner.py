@@ -15,6 +15,7 @@ from inferq.errors import InferqError
 from inferq.specs import ModelSpec, Shape
 from inferq.tensors import Array, Tensors
 from inferq.text import printable
+from inferq_models.lookups import Lookups
 from inferq_models.runtime import ort
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -54,6 +55,7 @@ class OnnxRunner:
         self._inputs = {each.name: each for each in spec.inputs}
         self._outputs = {each.name: each for each in spec.outputs}
         self._session = self._open(str(folder / spec.entry), _providers(device, spec))
+        self._lookups = None if device.provider == "cpu" else Lookups(folder / spec.entry)
 
     def _open(self, model: str | bytes, providers: list[tuple[str, dict[str, str]]] | None = None) -> Any:
         device, providers = self.device, providers or _providers(self.device, None)
@@ -76,6 +78,8 @@ class OnnxRunner:
         """The named outputs, or all if none is named."""
         names = list(dict.fromkeys(outputs or self._outputs))
         try:
+            if self._lookups:
+                self._lookups.check(inputs)
             results = self._compute(inputs, names)
             return {name: self._from_graph(name, array) for name, array in zip(names, results, strict=True)}
         except Exception as error:

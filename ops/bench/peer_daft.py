@@ -12,8 +12,8 @@ from peer_model import CORES, Model
 path, urls, batch = sys.argv[1], Path(sys.argv[2]).read_text().split(), int(sys.argv[3])
 
 
-# Threads are the faster on two cores, and processes on many.
-@daft.cls(max_concurrency=CORES, use_process=os.environ.get("PEER_PROCESSES", str(int(CORES > 2))) == "1")
+# Threads were faster than processes on sixteen cores.
+@daft.cls(max_concurrency=CORES, use_process=False)
 class Embedder:
     def __init__(self):
         self.model = Model(path)

@@ -1,3 +1,7 @@
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -38,6 +42,19 @@ def test_a_tensor_model_keeps_float32_at_its_edges(upload, precision):
     expected, actual = (runner(each).run(inputs, ["y"])["y"] for each in (full, reduced))
     assert actual.dtype == np.float32
     assert cosine(expected, actual) > 0.999
+
+
+@pytest.mark.skipif(not shutil.which("valgrind"), reason="needs valgrind, whose CPU has AVX2 and no VNNI")
+def test_int8_does_not_overflow_without_vnni(upload):
+    graph = model("(float[N,64] x) => (float[N,8] y) { y = MatMul(x, w) }", w=np.ones((64, 8), "f"))
+    (reduced,) = upload({"a.onnx": graph}, precision="int8")
+    program = f"""import numpy, pathlib
+from inferq_models.runner import *
+spec = ModelSpec.model_validate_json({reduced.spec.model_dump_json()!r})
+runner = OnnxRunner(spec, pathlib.Path({str(reduced.folder)!r}), Device())
+print(runner.run({{"x": numpy.ones((1, 64), "f")}}, [])["y"].min())"""
+    command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", program]
+    assert float(subprocess.run(command, capture_output=True, check=True).stdout) == pytest.approx(64, rel=0.01)
 
 
 def test_poor_agreement_on_the_users_samples_is_refused(refusal, tmp_path):

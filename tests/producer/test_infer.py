@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from inferq import InferqError, JobFailed, ModelConfig, TensorConfig, tensors
-from inferq_worker import gpus
 from tests.support import graphs
 from tests.support.processes import until
 from tests.support.stacks import bucket_keys, redis_of
@@ -89,13 +88,25 @@ def test_a_model_that_is_not_declared_batchable_runs_each_job_alone(q, added):
     assert {job.wait(30).batch_size for job in jobs} == {1}
 
 
-@pytest.mark.skipif(bool(gpus.visible()), reason="CUDA's Gather gives zeros for an index out of range")
 def test_only_the_guilty_job_of_a_batch_fails(q, added):
+    q.infer("lookup", {"index": [[1]]}).result(30)
     jobs = q.infer_many("lookup", [{"index": [[5000 if n == 17 else n]]} for n in range(60)])
     with pytest.raises(JobFailed, match="out of data bounds") as caught:
         jobs.pop(17).result(30)
     assert caught.value.code == "model_failed"
     assert [job.result(30)["value"].item() for job in jobs] == [2 * n for n in range(60) if n != 17]
+
+
+def test_alike_jobs_run_as_one_and_each_keeps_its_own_answer(q, added):
+    q.infer("add-sub", pair(0)).result(30)
+    inputs = [pair(seed, rows=1 + seed % 3) for seed in range(900)]
+    jobs = q.infer_many("add-sub", inputs[:600]) + q.infer_many("add-sub", inputs[600:], outputs=["difference"])
+    for index, (job, sent) in enumerate(zip(jobs, inputs, strict=True)):
+        result = job.result(30)
+        assert list(result) == ["sum", "difference"][index >= 600 :]
+        np.testing.assert_array_equal(result["difference"], sent["a"] - sent["b"], strict=True)
+    # Jobs that each took their own way would each have a time of their own.
+    assert len({job.status().finished_at for job in jobs}) < len(jobs) / 2
 
 
 def test_large_tensors_travel_through_s3_and_leave_with_their_record(q, added, stack):

@@ -12,6 +12,7 @@ import pytest
 from inferq import Client
 from inferq_models import builders, embedding
 from inferq_models.feeder import FeedingRunner
+from inferq_models.lookups import Lookups
 from inferq_models.runner import Device, OnnxRunner
 from inferq_worker import devices, gpus
 from tests.support import graphs
@@ -114,6 +115,16 @@ def test_the_gpu_path_gives_right_results_and_survives_a_fatal_error(start, tmp_
     status = q.embed(picture(1), "light", reuse=False).wait(60)
     assert (status.state, status.attempts) == ("succeeded", 2)
     assert [worker.pid != before.pid for worker in reports()] == [True]
+
+
+def test_an_index_outside_its_table_is_refused_as_on_a_cpu(tmp_path):
+    text = """g (int32[N,T] ids) => (float[M,2] y) <int64[1] flat = {-1}> {
+        wide = Cast <to = 7> (ids) row = Reshape(wide, flat) y = Gather(table, row) }"""
+    lookups = Lookups(graphs.save(tmp_path / "m.onnx", text, table=np.ones((300, 2), np.float32)))
+    lookups.check({"ids": np.int32([[-300, 299]])})
+    for index in (300, -301):
+        with pytest.raises(ValueError, match=f"ids holds {index}, out of data bounds"):
+            lookups.check({"ids": np.int32([[0, index]])})
 
 
 def test_tensorrt_engines_are_cached_apart_for_each_model(start, tmp_path):
