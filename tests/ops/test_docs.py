@@ -1,12 +1,16 @@
 """The manual's examples run, and its tables and links are whole."""
 
+import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import typing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from inferq import Settings
@@ -43,6 +47,52 @@ def test_the_examples_run_in_an_empty_home(origin, tmp_path, home):
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("(384,)") == 3
     assert (tmp_path / "backup/ranker.tar.gz").exists()
+
+
+def test_the_pages_on_bulk_runs_the_gateway_and_pipelines(own_cli, tmp_path):
+    """Each example runs as it is written, after lines that make the names it takes for granted."""
+    (tmp_path / "cat.jpg").write_bytes(picture(0, kind="JPEG"))
+    (tmp_path / "products.csv").write_text("sku,image\n007,cat.jpg\n008,gone.jpg\n")
+    graphs.save(
+        tmp_path / "ranker.onnx", "g (float[N,4] x) => (float[N,2] y) { y = MatMul(x, w) }", w=np.eye(4, 2, dtype="f")
+    )
+    shutil.copytree(ROOT / "models/examples", tmp_path / "models/examples")
+    env = own_cli.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+    def run(*command, status=0):
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        return done.stdout
+
+    _, make_graphs, _, add_examples = blocks("docs/pipelines.md", "sh")[0].splitlines()
+    run("bash", "-ec", make_graphs)
+    up = own_cli.start("up", "--workers", "1", env={"INFERQ_ALLOW_PYTHON_MODELS": "1"})
+    run("bash", "-c", f"until inferq env; do sleep 0.3; done; {add_examples}")
+    run("bash", "-ec", blocks("docs/bulk.md", "sh")[0].splitlines()[0], status=3)
+
+    job_id = """cut -d'"' -f4"""
+    first_calls, upload, _ = blocks("docs/gateway.md", "sh")
+    calls = re.sub(r"^(call /v1/jobs/embed \S+ \S+).*", rf"id=$(\1 | {job_id})", first_calls, flags=re.MULTILINE)
+    script = calls.replace("/ID", "/$id") + f"inferq jobs wait $({upload.strip()} | {job_id})"
+    assert '"state":"succeeded"' in run("bash", "-ec", script)
+    assert np.load(tmp_path / "cat.npy").shape == (384,)
+
+    variables = json.loads(own_cli("env", "--json").stdout)
+    given = f"""import duckdb, hmac, json, time, numpy as np, tritonclient.http
+token = {variables["INFERQ_TOKEN"]!r}
+inputs = [tritonclient.http.InferInput("x", [1, 4], "FP32").set_data_from_numpy(np.ones((1, 4), "f"))]"""
+    address = variables["INFERQ_GATEWAY_URL"].removeprefix("http://")
+    program = [
+        given,
+        *blocks("docs/bulk.md", "python"),
+        *(f"assert duckdb.sql({line!r}).fetchall()" for line in blocks("docs/bulk.md", "sql")[0].splitlines()),
+        *(block.replace("127.0.0.1:8000", address) for block in blocks("docs/gateway.md", "python")),
+        "assert result.as_numpy('y').tolist() == [[1, 1]] and table['sku'].to_pylist() == ['007']",
+        *blocks("docs/models.md", "python")[:2],
+        *(block for block in blocks("docs/pipelines.md", "python") if "q.infer" in block),
+    ]
+    run(sys.executable, "-c", "\n".join(program))
+    up.terminate()
 
 
 def test_every_command_line_in_the_manual_parses():
