@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from inferq.settings import DEFAULT_POOL, POOL_PATTERN
-from inferq.specs import Agreement, Frozen, Pooling, Precision, TensorSpec
+from inferq.specs import Agreement, Frozen, ModelSpec, Pooling, Precision, TensorSpec
 from inferq.tensors import Tensors
 
 ENTRY = "model.onnx"
@@ -50,3 +50,11 @@ class Draft:
     companion: bool = False
     """Whether it only comes along with the model that the caller named, so that options do not apply to it."""
     samples: tuple[Tensors, ...] = ()
+
+
+class Prepared(Frozen):
+    """A model that passed its trial. With no `version`, it takes the next free one."""
+
+    folder: Path
+    version: int | None
+    spec: ModelSpec

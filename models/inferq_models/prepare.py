@@ -17,7 +17,7 @@ from inferq.specs import Frozen, ModelSpec
 from inferq.uploads import PREPROCESS_FILE, SAMPLES_FOLDER, SOURCE_FOLDER, UploadOptions
 from inferq_models import localise, pooling, precision, sources
 from inferq_models.assemble import assemble, with_options
-from inferq_models.draft import Draft
+from inferq_models.draft import Draft, Prepared
 from inferq_models.files import list_files, place, read_json, refuse, too_large
 from inferq_models.pipelines.assemble import assemble as assemble_pipeline
 from inferq_models.pipelines.drafts import PipelineDraft, in_order
@@ -39,13 +39,6 @@ class Job(Frozen):
     allow_python: bool = False
     catalog: dict[str, ModelSpec] = {}
     """The stored versions, under every name, NAME:VERSION and alias, for the steps of ensembles."""
-
-
-class Prepared(Frozen):
-    folder: Path
-    version: int | None
-    """None stands for the next free number."""
-    spec: ModelSpec
 
 
 class _Success(BaseModel):

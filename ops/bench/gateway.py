@@ -29,6 +29,7 @@ from tritonclient.grpc import service_pb2
 
 from inferq import Settings
 from inferq.jobstore import keys
+from inferq_ops.stack.services import free_port
 
 MODEL = "tiny"
 CLIENTS = (1, 32)
@@ -69,11 +70,6 @@ class Contender:
         return sum(sum(each.cpu_times()[:2]) for each in (self.process, *self.process.children(recursive=True)))
 
 
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
 def _until(attempt: Callable[[], object]) -> object:
     deadline = time.monotonic() + 90
     while time.monotonic() < deadline:
@@ -94,7 +90,7 @@ def _start(exits: contextlib.ExitStack, command: list[object], env: dict[str, st
 
 
 def _gateway(exits: contextlib.ExitStack, settings: Settings) -> list[Contender]:
-    port, grpc_port = _free_ports(2)
+    port, grpc_port = free_port(), free_port()
     command = [sys.executable, "-m", "inferq_gateway", "--port", port, "--grpc-port", grpc_port]
     process = _start(exits, command, settings.environment())
     about = [{"name": name, "datatype": "FP32", "shape": [1, 16]} for name in INPUTS]
@@ -109,7 +105,7 @@ def _gateway(exits: contextlib.ExitStack, settings: Settings) -> list[Contender]
 
 
 def _peer(exits: contextlib.ExitStack, python: Path, name: str, tuning: tuple[int, ...]) -> Contender:
-    (port,) = _free_ports(1)
+    port = free_port()
     process = _start(exits, [python, Path(__file__).with_name(f"gateway_{name}.py"), port, *tuning], dict(os.environ))
     body = json.dumps({name: array.tolist() for name, array in INPUTS.items()}).encode()
     label = f"batch {tuning[0]}, wait {tuning[1]} ms" + ", fast_queue" * any(tuning[2:])

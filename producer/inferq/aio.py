@@ -144,17 +144,18 @@ class AsyncClient:
         output: str | None = None,
     ) -> AsyncRun:
         """Starts or resumes a bulk run, and returns once all of it is queued."""
-        named = [sources] if isinstance(sources, str | os.PathLike) else sources
-        return await runs.start(
+        run = await runs.begin(
             self._connect,
-            [os.fspath(each) for each in named],
-            os.fspath(out),
+            sources,
+            out,
             model=model,
             column=column,
             per_image=per_image,
             retry_failed=retry_failed,
             output=output,
         )
+        await run.queue()
+        return run
 
     def run(self, run_id: str) -> AsyncRun:
         """The bulk run with this id."""

@@ -22,6 +22,7 @@ from inferq.storage.s3 import Storage
 
 CLIENT_PATIENCE = 4.0
 DEFAULT_REF = f"{DEFAULT_MODEL}:1"
+DEFAULT_UPLOAD = messages.UploadRequest(DEFAULT_MODEL, (), DEFAULT_MODEL_SOURCE.removeprefix("hf:"), {"version": 1})
 
 
 class Deployment:
@@ -68,8 +69,7 @@ class Deployment:
         if spec := await self.catalog.find(ref):
             return spec
         if await self.awaits_default(ref):
-            hub = DEFAULT_MODEL_SOURCE.removeprefix("hf:")
-            request = messages.encode(messages.UploadRequest(DEFAULT_MODEL, hub=hub, options={"version": 1}))
+            request = messages.encode(DEFAULT_UPLOAD)
             draft = Draft(self.new_id(), self.upload_route(DEFAULT_MODEL), request, DEFAULT_MODEL_SOURCE)
             await self.submitter.submit([draft])
             error = (await self.final_record(draft.id)).error

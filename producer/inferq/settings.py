@@ -13,6 +13,8 @@ from inferq.errors import InferqError
 from inferq.home import services_notice
 
 DEFAULT_POOL = "default"
+PRIVATE_POOL = "command-"
+"""Begins the name of a pool that belongs to one command."""
 POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 
 

@@ -152,6 +152,12 @@ def from_staged(data: bytes) -> Tensors:
     return unpack_all(msgpack.unpackb(data))
 
 
+def ranking(scores: Array, count: int) -> Array:
+    """The indices of the `count` highest values along the last axis. Of equal ones, the first comes first."""
+    order = np.argsort(~scores if scores.dtype.kind in "iu" else -scores, axis=-1, kind="stable")
+    return order[..., : min(count, scores.shape[-1])]
+
+
 def to_json(array: Array) -> list[Any]:
     """The values in row-major order. Bytes become text."""
     values: list[Any] = array.ravel().tolist()

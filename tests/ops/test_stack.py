@@ -67,7 +67,7 @@ def test_up_is_private_and_keeps_its_data(own_cli, home, tmp_path):
 
 def test_a_worker_joins_and_a_kill_leaves_no_process(own_cli, home):
     up, _ = bring_up(own_cli, "--workers", "1")
-    joined = own_cli.start("worker")
+    joined = own_cli.start("worker", "--workers", "1")
     until(lambda: len(json.loads(own_cli("status", "--json").stdout)["workers"]) == 2, every=0.3)
     assert own_cli("status").stdout.count(" ok ") == 2
     joined.kill()

@@ -106,8 +106,12 @@ def test_ctrl_c_stops_a_run_and_a_second_command_is_kept_out(fragile_cli, origin
 @pytest.mark.parametrize("fault", ["kill", "terminate", "flush"])
 def test_a_run_goes_on_through(fault, fragile, fragile_cli, origin, gated, listed, out, check):
     command = fragile_cli.start("embed", listed(gated(700, held=600)), "-o", out, "-m", "light")
-    until(lambda: parts_in(out) >= 2 and fetched_free(origin) == 600)
-    finished = sum(json.loads(path.read_text())["rows"] for path in out.glob(".parts/*.json"))
+
+    def rows_in_parts():
+        return sum(json.loads(path.read_text())["rows"] for path in out.glob(".parts/*.json"))
+
+    until(lambda: rows_in_parts() >= 512 and fetched_free(origin) == 600)
+    finished = rows_in_parts()
     if fault == "flush":
         redis_of(fragile).flushall()
     else:

@@ -2,22 +2,14 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 from inferq import records
 from inferq.catalog import Entry
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
-from inferq.specs import DEFAULT_MODEL, Frozen, ModelSpec, split_ref
+from inferq.specs import DEFAULT_MODEL, ModelSpec, split_ref
 from inferq.storage.layout import CLAIM, SPEC
-
-
-class Prepared(Frozen):
-    """A model that passed its trial. With no `version`, it takes the next free one."""
-
-    folder: Path
-    version: int | None
-    spec: ModelSpec
+from inferq_models.draft import Prepared
 
 
 async def commit(

@@ -39,7 +39,7 @@ class Choice:
 
 
 class Assignment(Frozen):
-    """What one worker process is given. A `private` pool belongs to the command that started it.
+    """What one worker process is given.
 
     A slow model may use `threads` cores, which can be more than the process's share.
     `gpu` is a UUID, and `gpu_bytes` this process's share of its memory.
@@ -50,7 +50,6 @@ class Assignment(Frozen):
     threads: int
     memory_bytes: int
     pools: tuple[str, ...] = (DEFAULT_POOL,)
-    private: str | None = None
     device: str = "cpu"
     provider: Provider = "cpu"
     gpu: str | None = None
@@ -105,9 +104,7 @@ def _process_count(cores: int, found: Sequence[gpus.Gpu]) -> int:
     return len(found) * min(math.ceil(count / len(found)), _MOST_PER_GPU) if found else count
 
 
-def plan(
-    count: int | None, pools: Sequence[str], private: str | None = None, choice: Choice | None = None
-) -> list[Assignment]:
+def plan(count: int | None, pools: Sequence[str], choice: Choice | None = None) -> list[Assignment]:
     """One assignment for each process. With no `count`, there are as many as the cores and GPUs call for."""
     choice, cores = choice or Choice(), usable_cores()
     if choice.cpu or count == 0:
@@ -125,7 +122,6 @@ def plan(
             threads=max(share, min(cores, _MOST_CORES)),
             memory_bytes=usable_memory() // count,
             pools=tuple(pools),
-            private=private,
         )
         if gpu:
             sharers = len(range(index % len(found), count, len(found)))

@@ -69,7 +69,7 @@ def _ranked(model: Served, outputs: Tensors, count: int) -> Tensors:
         scores = np.atleast_1d(array)
         while scores.ndim > 2 and scores.shape[-1] == 1:
             scores = scores[..., 0]
-        order = np.argsort(~scores if scores.dtype.kind in "iu" else -scores, axis=-1, kind="stable")[..., :count]
+        order = tensors.ranking(scores, count)
         ranked[f"{name}_scores"] = np.take_along_axis(scores, order, axis=-1)
         ranked[f"{name}_indices"] = order.astype(np.int64)
         if name in model.labels:

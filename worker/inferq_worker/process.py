@@ -87,9 +87,7 @@ class Worker:
 
     async def _report(self) -> None:
         context, held = self._context, {delivery.lease: delivery for delivery in self._handlers.tasks}
-        context.redis_is_short, lost = await context.leases.beat(
-            self._describe(), list(held), context.assignment.private
-        )
+        context.redis_is_short, lost = await context.leases.beat(self._describe(), list(held))
         if time.monotonic() - self._beaten > self._settings.lease_seconds:
             self._redis_since = time.monotonic()
         self._beaten = time.monotonic()

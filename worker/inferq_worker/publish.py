@@ -13,13 +13,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from inferq.deployment import DEFAULT_REF, Deployment
+from inferq.deployment import DEFAULT_REF, DEFAULT_UPLOAD, Deployment
 from inferq.errors import InferqError
 from inferq.messages import UploadRequest
-from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, check_name
+from inferq.specs import DEFAULT_MODEL, check_name
 from inferq.storage.s3 import Missing
 from inferq.text import printable
-from inferq_worker.commit import Prepared, commit
+from inferq_models.draft import Prepared
+from inferq_worker.commit import commit
 from inferq_worker.delivery import Abandoned, Item
 from inferq_worker.lifeline import tied
 
@@ -55,14 +56,12 @@ class Publisher:
         return {"name": name, "version": int(version), "models": refs}
 
     async def add_default(self) -> None:
-        request = UploadRequest(DEFAULT_MODEL, hub=DEFAULT_MODEL_SOURCE.removeprefix("hf:"), options={"version": 1})
-
         async def check_absent() -> None:
             if await self._deployment.catalog.find(DEFAULT_REF):
                 raise InferqError("conflict", f"{DEFAULT_REF} exists.")
 
         # Every worker builds the same files, so they may all claim the version under one name.
-        await self._add(request, DEFAULT_MODEL, check_absent)
+        await self._add(DEFAULT_UPLOAD, DEFAULT_MODEL, check_absent)
 
     async def _add(self, request: UploadRequest, owner: str, check: Callable[[], Awaitable[None]]) -> list[str]:
         async with self._one_at_a_time, self._workspace() as folder:

@@ -4,6 +4,7 @@ import abc
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -62,6 +63,7 @@ class Served(abc.ABC):
         self.spec = spec
         self.folder = folder
         self.users = 0
+        self.loaded_at = time.time()
         self._cores = cores
         self._row_bytes = 1.0
         self.ready = {bulk: Slots(self._ready_limit) for bulk in (False, True)}

@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import AsyncIterator
 
 from inferq.errors import InferqError
 from inferq.messages import ShardRequest
@@ -48,9 +49,13 @@ async def run(context: Context, delivery: Delivery, request: ShardRequest) -> No
         if pack:
             await context.storage.download(staging.pack(request.attempt, part), pack)
         outcomes = await rows.embed(Checkpoint.decode(saved, shard, request.attempt), pack.fileno() if pack else -1)
-        marker = await _write(out, request, part, shard, outcomes, rows.effort())
-    counts = {"embedded": marker.embedded, "failed": len(marker.failures)}
-    if await context.runs.step("done", request.run, request.attempt, lease=delivery.lease, part=part, **counts):
+        async with rows.saved_if_stopped():
+            marker = await _write(out, request, part, shard, outcomes, rows.effort())
+            counts = {"embedded": marker.embedded, "failed": len(marker.failures)}
+            done = await context.runs.step(
+                "done", request.run, request.attempt, lease=delivery.lease, part=part, **counts
+            )
+    if done:
         used = [staging.rows(request.attempt, part)]
         used += [staging.pack(request.attempt, part)] * shard.needs_pack
         used += [rows.checkpoint] * bool(saved or rows.has_saved)
@@ -126,22 +131,27 @@ class _Rows:
                 work.append(asyncio.create_task(self._embed(row, task, pack)))
         self._load.expect(len(work))
         everything = asyncio.gather(*work)
-        try:
-            await self._watch(everything)
-        except (asyncio.CancelledError, Abandoned):
-            everything.cancel()
-            with contextlib.suppress(TimeoutError, InferqError):
-                await asyncio.wait_for(self._save(), _LAST_SAVE_SECONDS)
-            raise
-        finally:
-            for each in work:
-                each.cancel()
-            # Its outcome is of no more use, but must count as seen.
-            everything.add_done_callback(lambda done: done.cancelled() or done.exception())
+        async with self.saved_if_stopped():
+            try:
+                await self._watch(everything)
+            finally:
+                for each in work:
+                    each.cancel()
+                # Its outcome is of no more use, but must count as seen.
+                everything.add_done_callback(lambda done: done.cancelled() or done.exception())
         outcomes = await self._gathered()
         if len(outcomes.rows) < len(self._shard.tasks):
             raise Abandoned  # A worker that had lost this shard replaced the checkpoint with its own.
         return outcomes
+
+    @contextlib.asynccontextmanager
+    async def saved_if_stopped(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except (asyncio.CancelledError, Abandoned):
+            with contextlib.suppress(TimeoutError, InferqError):
+                await asyncio.wait_for(self._save(), _LAST_SAVE_SECONDS)
+            raise
 
     async def _embed(self, row: int, task: Task, pack: int) -> None:
         item = self._pending[row]
@@ -207,9 +217,11 @@ class _Rows:
 
     def effort(self) -> Effort:
         context = self._context
+        model = context.models.served.get(self._delivery.model)
         return Effort(
             worker=context.name,
-            started=self._started,
+            # While the model loads, no stage is what holds the run up.
+            started=max(self._started, model.loaded_at if model else 0),
             finished=time.time(),
             cores=context.cores,
             decode_threads=context.pipeline.decode_threads,

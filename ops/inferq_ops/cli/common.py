@@ -16,7 +16,7 @@ from rich.table import Table
 from inferq.errors import InferqError
 from inferq.home import up_notice
 from inferq.policy import Policy
-from inferq.settings import DEFAULT_POOL, Settings
+from inferq.settings import DEFAULT_POOL, PRIVATE_POOL, Settings
 from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, ModelSpec
 from inferq.text import printable
 from inferq_ops.stack import LocalStack
@@ -101,10 +101,10 @@ async def connected(
 def _start_workers(
     stack: LocalStack, fetch: Sequence[str], output: Sequence[str], private: bool, gpus: bool, count: int | None
 ) -> Workers:
-    pool, given = f"command-{os.urandom(6).hex()}" if private else None, stack.settings
+    pool, given = PRIVATE_POOL + os.urandom(6).hex() if private else None, stack.settings
     changes = {"fetch_allow": (*given.fetch_allow, *fetch), "output_allow": (*given.output_allow, *output)}
     stack.settings = given.model_copy(update={**changes, "pool": pool, "grace_seconds": 0})
-    return stack.start_workers(devices.plan(count, [pool or DEFAULT_POOL], pool, devices.Choice(cpu=not gpus)))
+    return stack.start_workers(devices.plan(count, [pool or DEFAULT_POOL], devices.Choice(cpu=not gpus)))
 
 
 @contextlib.asynccontextmanager

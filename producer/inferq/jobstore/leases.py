@@ -7,7 +7,7 @@ from inferq.coalescer import Coalescer
 from inferq.jobstore import keys
 from inferq.jobstore.link import Link
 from inferq.records import State
-from inferq.settings import DEFAULT_POOL
+from inferq.settings import DEFAULT_POOL, PRIVATE_POOL
 from inferq.specs import Frozen
 
 Fate = Literal["crash", "hang"]
@@ -72,14 +72,15 @@ class Leases:
         """Whether the lease stands and the job or part `work` is open. `alone` names what now runs by itself."""
         return bool(await self._holds({"lease": lease, "work": work, "alone": alone}))
 
-    async def beat(self, report: WorkerReport, leases: Sequence[str], private: str | None) -> tuple[bool, list[str]]:
+    async def beat(self, report: WorkerReport, leases: Sequence[str]) -> tuple[bool, list[str]]:
         """Answers whether Redis is short of memory, and which of the leases are lost."""
         short, lost = await self._link.run(
             "beat",
             worker=report.name,
             report=report.model_dump_json(),
             leases=leases,
-            private=private,
+            pools=report.pools,
+            private=PRIVATE_POOL,
             default_pool=DEFAULT_POOL,
             seconds=self._settings.lease_seconds,
             record_seconds=self._settings.record_seconds,

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import hashlib
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -17,13 +16,13 @@ from redis import exceptions
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from inferq.backoff import Backoff
 from inferq.errors import InferqError
 from inferq.jobstore import keys
 from inferq.settings import Settings
 from inferq.text import redact
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 SOCKET_SECONDS = 4
 _PASSING = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError)
@@ -81,10 +80,9 @@ class Link:
 
     def __init__(self, settings: Settings, patience: float) -> None:
         self.settings = settings
-        self.patience = patience
         self.redis = connect(settings)
         self._replicated = (settings.redis_url or "").startswith("sentinel://")
-        self._warned = 0.0
+        self._backoff = Backoff(patience, 0.02, 0.5)
 
     async def do(self, *command: object) -> Any:
         return await self._retrying(lambda: self.redis.execute_command(*command))  # type: ignore[no-untyped-call]
@@ -115,7 +113,7 @@ class Link:
         return await self._retrying(attempt)
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        started, delay, task = time.monotonic(), 0.0, asyncio.current_task()
+        started, tries, task = time.monotonic(), 0, asyncio.current_task()
         cancels = task.cancelling() if task else 0
         while True:
             try:
@@ -127,16 +125,11 @@ class Link:
             except exceptions.AuthenticationError as error:
                 raise self._unavailable(error) from None
             except (*_PASSING, exceptions.ResponseError) as error:
-                passing = isinstance(error, _PASSING) or any(reply in str(error) for reply in _PASSING_REPLIES)
-                if not passing or time.monotonic() + delay - started >= self.patience:
+                if not isinstance(error, _PASSING) and not any(reply in str(error) for reply in _PASSING_REPLIES):
                     raise self._unavailable(error) from None
-                if time.monotonic() - max(started, self._warned) > 10:
-                    self._warned = time.monotonic()
-                    log.warning("%s Trying on.", self._unavailable(error))
                 if isinstance(error, exceptions.ResponseError):
                     await self.redis.connection_pool.disconnect(inuse_connections=False)
-            await asyncio.sleep(delay)
-            delay = min(delay * 2 + 0.02, 0.5)
+                await self._backoff.pause(self._unavailable(error), started, tries := tries + 1)
 
     def _unavailable(self, cause: Exception) -> InferqError:
         where = ";".join(map(redact, (self.settings.redis_url or "").split(";")))

@@ -110,34 +110,6 @@ async def begin(
     return AsyncRun(connect, follower.run, follower)
 
 
-async def start(
-    connect: Connect,
-    sources: Source | Iterable[Source],
-    out: Source,
-    *,
-    model: str | None = None,
-    column: str | None = None,
-    per_image: bool = False,
-    retry_failed: bool = False,
-    output: str | None = None,
-    read_local: bool = True,
-) -> AsyncRun:
-    """Starts or resumes the run in `out`, and returns once all of it is queued."""
-    run = await begin(
-        connect,
-        sources,
-        out,
-        model=model,
-        column=column,
-        per_image=per_image,
-        retry_failed=retry_failed,
-        output=output,
-        read_local=read_local,
-    )
-    await run.queue()
-    return run
-
-
 async def _machinery() -> "type[Follower]":
     module = await asyncio.to_thread(importlib.import_module, "inferq.runs.follower")
     found: type[Follower] = module.Follower

@@ -1,7 +1,6 @@
 """S3 through boto3, which runs in threads and is safe across a fork."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
+from inferq.backoff import Backoff
 from inferq.errors import InferqError
 from inferq.settings import Settings
 from inferq.storage.layout import split_uri
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 ABSENT = "*"
 """As the `expect` of a put: the object must not exist yet."""
@@ -62,12 +61,11 @@ class Storage:
 
     def __init__(self, settings: Settings, patience: float) -> None:
         self.settings = settings
-        self._patience = patience
+        self._backoff = Backoff(patience, 0.05, 2)
         self._threads = ThreadPoolExecutor(_THREADS, "s3")
         self._lock = threading.RLock()
         self._session: boto3.Session | None = None
         self._clients: dict[str | None, S3Client] = {}
-        self._warned = 0.0
 
     async def get(self, uri: str) -> bytes | None:
         try:
@@ -230,18 +228,14 @@ class Storage:
         return await self._retrying(lambda: asyncio.get_running_loop().run_in_executor(self._threads, attempt))
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        started, delay = time.monotonic(), 0.0
+        started, tries = time.monotonic(), 0
         while True:
             try:
                 return await attempt()
             except InferqError as error:
-                if error.code != "unavailable" or time.monotonic() + delay - started >= self._patience:
+                if error.code != "unavailable":
                     raise
-                if time.monotonic() - max(started, self._warned) > 10:
-                    self._warned = time.monotonic()
-                    log.warning("%s Trying on.", error)
-            await asyncio.sleep(delay)
-            delay = min(delay * 2 + 0.05, 2)
+                await self._backoff.pause(error, started, tries := tries + 1)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -16,7 +16,7 @@ from inferq.jobstore import keys
 from inferq.jobstore.leases import ModelCounts
 from inferq.specs import ModelSpec, TensorSpec, split_ref
 from inferq.storage.layout import CONFIG
-from inferq.tensors import Array, Tensors, datatype_of
+from inferq.tensors import Array, Tensors, datatype_of, ranking
 from inferq_gateway import wire
 from inferq_gateway.service import Inferred, Service
 
@@ -206,7 +206,7 @@ def _classes(scores: Array, count: int, labels: list[str], batched: int) -> Arra
     lead = scores.shape[:1] if batched else ()
     rows = scores.reshape(math.prod(lead), math.prod(scores.shape[len(lead) :]))
     is_float = rows.dtype.kind == "f"
-    order = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[:, : min(count, rows.shape[1])]
+    order = ranking(rows, count)
 
     def line(score: float, index: int) -> str:
         label = f":{labels[index]}" if index < len(labels) and labels[index] else ""

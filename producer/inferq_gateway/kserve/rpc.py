@@ -41,25 +41,24 @@ def _parse(kind: Any, data: bytes) -> Any:
 
 def _decode(request: Any) -> Call:
     # Each read of a field makes an object, so none is read twice.
-    given, asked, raw = request.inputs, request.outputs, request.raw_input_contents[:]
-    protocol.check_parameters(request.parameters)
+    given, asked, raw = request.inputs[:], request.outputs[:], request.raw_input_contents[:]
+    for each in (request, *given, *asked):
+        protocol.check_parameters(each.parameters)
     if raw and len(raw) != len(given):
         raise wire.bad(f"There are {len(given)} inputs, but {len(raw)} raw_input_contents.")
     inputs: Tensors = {}
-    for index, each in enumerate(given[:]):
-        protocol.check_parameters(each.parameters)
+    for index, each in enumerate(given):
         about = each.name, each.datatype, each.shape[:]
         if raw:
             array = wire.from_bytes(*about, raw[index])
         else:
             array = wire.from_values(*about, [value for _, field in each.contents.ListFields() for value in field])
         wire.add_input(inputs, about[0], array)
-    outputs = [protocol.wanted(each.name, _class_count(each.parameters), True) for each in asked[:]]
+    outputs = [protocol.wanted(each.name, _class_count(each.parameters), True) for each in asked]
     return Call(request.id, inputs, tuple(outputs))
 
 
 def _class_count(parameters: Any) -> object:
-    protocol.check_parameters(parameters)
     fields = parameters["classification"].ListFields() if "classification" in parameters else ()
     return fields[0][1] if fields else 0
 

@@ -17,7 +17,13 @@ local function overdue(key)
   return ipairs(call('ZRANGEBYSCORE', key, '-inf', now, 'LIMIT', 0, 1000))
 end
 
-if a.private then call('ZADD', PRIVATE, now + 2 * a.seconds, a.private) end
+local function is_private(pool)
+  return string.sub(pool, 1, #a.private) == a.private
+end
+
+for _, pool in ipairs(a.pools) do
+  if is_private(pool) then call('ZADD', PRIVATE, now + 2 * a.seconds, pool) end
+end
 
 -- After a restart of Redis every deadline has passed, though its owner may be well. Let them call in first.
 if tonumber(string.match(call('INFO', 'server'), 'uptime_in_seconds:(%d+)')) > a.seconds / 2 then
@@ -36,7 +42,7 @@ end
 for _, pool in ipairs(call('SMEMBERS', POOLS)) do
   if call('EXISTS', QUEUE .. pool) == 0 then
     call('SREM', POOLS, pool)
-  elseif string.find(pool, '^command%-') then
+  elseif is_private(pool) then
     -- Its command may have been killed before any of its workers called in.
     call('ZADD', PRIVATE, 'NX', now + 2 * a.seconds, pool)
   end

@@ -12,7 +12,8 @@ if a.step == 'renew' then
 elseif a.step == 'unlock' then
   call('DEL', CATALOG_LOCK)
 elseif a.step == 'cache' then
-  for _, field in ipairs(a.drop) do call('HDEL', CATALOG, field) end
+  call_with(a.drop, 'HDEL', CATALOG)
+  call_with(a.drop, 'SREM', UNLOADED)
   for field, value in pairs(a.entries) do call('HSET', CATALOG, field, value) end
 elseif a.step == 'retire' then
   -- Once the version is out of the cache no submit can name it, so the count cannot rise again.
