@@ -61,8 +61,7 @@ def feed_file(spec: ModelSpec, data: bytes) -> Tensors:
 def _planes(pixels: Array, preprocess: Preprocess, rows: int, columns: int) -> Array:
     planes = (np.zeros if preprocess.pad else np.empty)((3, rows, columns), np.float32)
     picture = planes[:, : pixels.shape[0], : pixels.shape[1]]
-    picture[...] = pixels.transpose(2, 0, 1)
-    picture *= np.array(preprocess.scale, np.float32)[:, None, None]
+    np.multiply(pixels.transpose(2, 0, 1), np.array(preprocess.scale, np.float32)[:, None, None], out=picture)
     picture += np.array(preprocess.offset, np.float32)[:, None, None]
     return planes
 

@@ -16,6 +16,7 @@ from inferq.specs import ModelSpec, Shape
 from inferq.tensors import Array, Tensors
 from inferq.text import printable
 from inferq_models.lookups import Lookups
+from inferq_models.overflow import overflows
 from inferq_models.runtime import ort
 
 _CPU, _CUDA, _TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -134,8 +135,8 @@ def _options(device: Device, shared: Mapping[str, Any]) -> Any:
     options.enable_mem_pattern = device.provider != "cpu"
     # Spinning threads would take the cores that decode images.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # On x86 without VNNI, products with int8 weights would overflow.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if overflows():  # The cure nearly halves the speed, even on a CPU that does not need it.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     for name, value in shared.items():
         options.add_initializer(name, value)
     if shared:

@@ -132,7 +132,7 @@ def tail(job_id: str, kind: Kind, model: str, pool: str | None, source: str | No
 
 
 def final_head(outcome: Mapping[str, Any] | InferqError, **details: Any) -> tuple[State, str]:
-    """The state and the head for a job that ended with a result or an error."""
+    """The state and the head for a job that ended with a result or an error. Empty details are left out."""
     state: State = "succeeded"
     if isinstance(outcome, InferqError):
         state = "cancelled" if outcome.code == "cancelled" else "failed"
@@ -147,7 +147,7 @@ def final_head(outcome: Mapping[str, Any] | InferqError, **details: Any) -> tupl
         "traceback": None,
         "date_done": datetime.now(UTC),
     }
-    return state, _encode(head | details)[:-1]
+    return state, _encode(head | {name: value for name, value in details.items() if value})[:-1]
 
 
 def filled(head: str, rows: Iterable[Sequence[bytes]]) -> list[str]:

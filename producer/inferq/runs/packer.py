@@ -1,7 +1,10 @@
 """Makes a shard readable for workers: local files that they may not open go into a pack."""
 
+import functools
+import os
 from pathlib import Path
 from typing import IO
+from urllib.parse import quote
 
 from inferq.policy import Policy
 from inferq.runs.cutter import Shard
@@ -13,14 +16,23 @@ from inferq.text import redact, size
 def pack(shard: Shard, policy: Policy, max_bytes: int, file: IO[bytes]) -> ShardInput:
     """Fills `file` with the images that must travel, end to end."""
 
+    allowed_folder = functools.cache(lambda folder: (real := policy.allowed_file(Path(folder))) and Path(real).as_uri())
+
+    def in_place(path: Path) -> str | None:
+        """The file's URI, if workers may read it. Finding a real path is slow, so it is done once for a folder."""
+        folder, name = os.path.split(path)
+        if (uri := allowed_folder(folder)) and not path.is_symlink():
+            return f"{uri.removesuffix('/')}/{quote(os.fsencode(name))}"
+        return (real := policy.allowed_file(path)) and Path(real).as_uri()
+
     def task(entry: Entry) -> Task:
         source, data = entry.source, entry.data
         if entry.problem:
             return Task(source, entry.size, code=entry.problem[0], message=entry.problem[1])
         if entry.location:
             return Task(source, entry.size, entry.location)
-        if entry.path and (real := policy.allowed_file(entry.path)):
-            return Task(source, entry.size, Path(real).as_uri())
+        if entry.path and (uri := in_place(entry.path)):
+            return Task(source, entry.size, uri)
         if entry.size > max_bytes:
             cause = f"{redact(source)} has {size(entry.size)}, and the limit for an image is {size(max_bytes)}."
             return Task(source, entry.size, code="too_large", message=cause)

@@ -142,11 +142,11 @@ local function close(endings, seconds)
   local staging = call('EXISTS', STAGED) == 1
   local calling = call('EXISTS', CALLBACKS) == 1
   for index, ending in ipairs(endings) do
-    local scored = {}
-    for position, id in ipairs(ending.ids) do
-      local key = RECORD .. id
-      local record = call('GET', key)
-      if is_open(record) then
+    local scored, names = {}, {}
+    for position, id in ipairs(ending.ids) do names[position] = RECORD .. id end
+    for position, record in ipairs(call_with(names, 'MGET')) do
+      local id, key = ending.ids[position], names[position]
+      if is_open(record) and not closed[id] then
         local model = string.match(record, '^[^"]*', select(2, string.find(record, '"model":"', 1, true)) + 1)
         needs[model] = (needs[model] or 0) + 1
         record = with_head(record, ending.heads[position])

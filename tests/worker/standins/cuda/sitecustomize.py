@@ -15,9 +15,10 @@ if "inferq_worker.process" in sys.orig_argv and "-m" in sys.orig_argv:
 
     class Session(onnxruntime.InferenceSession):
         def __init__(self, model, options, providers, **rest):
-            self.asked = [name for name, _ in providers]
-            with (folder / "sessions").open("a") as file:
-                print(json.dumps(dict(providers)), file=file)
+            if providers != ["CPUExecutionProvider"]:
+                self.asked = [name for name, _ in providers]
+                with (folder / "sessions").open("a") as file:
+                    print(json.dumps(dict(providers)), file=file)
             super().__init__(model, options, providers=["CPUExecutionProvider"], **rest)
 
         def get_providers(self):
