@@ -53,8 +53,15 @@ def test_finished_parts_keep_their_place_when_other_files_change_size(sizes, ran
 
 
 def test_a_run_ends_in_small_parts():
-    rows = [len(shard.entries) for shard in cut([10] * 200, 9, {})]
+    rows = [len(shard.entries) for shard in cut([10] * 600, 9, {})]
     assert (max(rows), rows[-4:]) == (RUN.max_part_rows, [1] * 4)
+
+
+def test_sixteen_workers_finish_a_slow_run_together():
+    run, ends = RunFile.model_construct(first_part_rows=36, max_part_rows=500), [0] * 16
+    for shard in iter(Cutter(iter([Chunk([Entry("a")] * 10_000)]), run, {}).next, None):
+        ends[ends.index(min(ends))] += len(shard.entries)
+    assert max(ends) < 1.05 * 10_000 / 16
 
 
 def test_images_that_lie_in_memory_are_not_read_ahead():

@@ -19,7 +19,8 @@ from inferq.specs import ModelSpec, Shape
 MAX_ROWS = 500
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_INPUT_BYTES = 256 << 20
-_TAPER = 4  # a part has at most one in so many of the rows that are left
+_QUICK_ROWS = 256
+_TAPER, _SLOW_TAPER = 4, 32  # a part has at most one in so many of the rows that are left
 _HELD_WEIGHT = 8  # tar members wait in memory, so fewer of their bytes make a shard
 
 
@@ -27,7 +28,7 @@ def part_rows(spec: ModelSpec, shape: Shape | None) -> tuple[int, int]:
     """The rows in a run's first parts, small so that a short run spreads over the workers, and the most in any."""
     row_bytes = 4 * math.prod(shape) if shape and min(shape) > 0 else 1 << 20
     most = max(1, min(MAX_ROWS, MAX_OUTPUT_BYTES // row_bytes))
-    return max(1, min(most, 256, int(2 / max(spec.trial_seconds, 1e-3)))), most
+    return max(1, min(most, _QUICK_ROWS, int(2 / max(spec.trial_seconds, 1e-3)))), most
 
 
 class Finished(NamedTuple):
@@ -93,7 +94,9 @@ class Cutter:
             return own.rows, own.rows
         run = self._run
         usual = min(max(self.rows // 16, run.first_part_rows), run.max_part_rows)
-        # The last parts are small too, so that the workers finish together.
+        # The last parts are small too, so that the workers finish together. A slow model's shrink sooner.
+        if run.first_part_rows < _QUICK_ROWS and usual > run.first_part_rows:
+            usual = max(self._rows_left(_SLOW_TAPER * usual) // _SLOW_TAPER, run.first_part_rows)
         usual = max(1, max(self._rows_left(_TAPER * usual), run.first_part_rows) // _TAPER)
         later = bisect.bisect(self._numbers, self.parts)
         if later == len(self._numbers):
