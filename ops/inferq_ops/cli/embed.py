@@ -71,6 +71,7 @@ def embed(
         import importlib
 
         from inferq.runs import api
+        from inferq_ops.run_summary import counted
 
         loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.follower"))
         outputs = [out] if out.startswith("s3://") else []
@@ -100,7 +101,7 @@ def embed(
             common.print_json(progress.as_json())
         else:
             common.out.print(run.id)
-            common.err.print(f"Queued {progress.rows:,} rows. Follow them with: inferq runs wait {run.id}")
+            common.err.print(f"Queued {counted(progress.rows, 'row')}. Follow the run with: inferq runs wait {run.id}")
         return 0
 
     raise typer.Exit(common.run(bulk()))
