@@ -54,6 +54,9 @@ async def submit(deployment: Deployment, chunks: AsyncIterator[list[Draft]]) -> 
             await asyncio.gather(*(task for task, _ in sending), return_exceptions=True)
             await deployment.submitter.withdraw(ids)
         raise
+    finally:
+        for task, _ in sending:
+            task.cancel()
     return ids
 
 
