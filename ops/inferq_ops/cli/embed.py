@@ -71,7 +71,6 @@ def embed(
         import importlib
 
         from inferq.runs import api
-        from inferq_ops.run_summary import counted
 
         loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.follower"))
         outputs = [out] if out.startswith("s3://") else []
@@ -100,6 +99,8 @@ def embed(
         if as_json:
             common.print_json(progress.as_json())
         else:
+            from inferq_ops.run_summary import counted
+
             common.out.print(run.id)
             common.err.print(f"Queued {counted(progress.rows, 'row')}. Follow the run with: inferq runs wait {run.id}")
         return 0

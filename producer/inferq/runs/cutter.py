@@ -2,7 +2,6 @@
 
 import bisect
 import hashlib
-import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -19,7 +18,7 @@ from inferq.specs import ModelSpec, Shape
 MAX_ROWS = 500
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_INPUT_BYTES = 256 << 20
-_QUICK_ROWS = 256
+_QUICK_ROWS = 256  # the most in a run's first parts; a model that starts with fewer counts as slow
 _TAPER, _SLOW_TAPER = 4, 32  # a part has at most one in so many of the rows that are left
 _HELD_WEIGHT = 8  # tar members wait in memory, so fewer of their bytes make a shard
 
@@ -110,16 +109,18 @@ class Cutter:
     def _rows_left(self, most: int) -> int:
         """Reads ahead to count up to `most`, but not through images that would wait in memory."""
         rows = 0
-        for index in itertools.count():
-            if index == len(self._waiting):
-                self._waiting.extend(itertools.islice(self._chunks, 1))
-            if index == len(self._waiting):
-                return rows
-            entries = self._waiting[index].entries
-            rows += len(entries)
-            if rows >= most or any(entry.data for entry in entries):
-                break
-        return most
+        for chunk in self._ahead():
+            rows += len(chunk.entries)
+            if rows >= most or any(entry.data for entry in chunk.entries):
+                return most
+        return rows
+
+    def _ahead(self) -> Iterator[Chunk]:
+        """The chunks to come, which stay there to be taken."""
+        yield from self._waiting
+        for chunk in self._chunks:
+            self._waiting.append(chunk)
+            yield chunk
 
     def _take(self, fewest: int, most: int) -> list[Chunk]:
         pieces: list[Chunk] = []
