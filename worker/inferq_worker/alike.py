@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inferq import messages, tensors
-from inferq.errors import InferqError
 from inferq.messages import InferRequest
 from inferq.records import INLINE_OUTPUT_BYTES
 from inferq.tensors import Packed
@@ -57,8 +56,8 @@ def _grouped(requests: Mapping[str, bytes], most_rows: int) -> list[Group]:
             kinds[tuple(request.outputs), *forms].append((job, request.inputs))
     found = []
     for (outputs, *forms), members in kinds.items():
-        rows = forms[0][3]
-        if not 0 < _FEWEST * rows <= most_rows or any(form[1] == "BYTES" for form in forms):
+        _, _, _, rows, *_ = forms[0]
+        if not 0 < _FEWEST * rows <= most_rows or any(datatype == "BYTES" for _, datatype, *_ in forms):
             continue
         for first in range(0, len(members), most_rows // rows):
             jobs, inputs = zip(*members[first : first + most_rows // rows], strict=True)
@@ -76,7 +75,7 @@ async def run(context: Context, delivery: Delivery, group: Group) -> Answers | N
         async with context.models.using(delivery.model) as model:
             names = group.outputs or [spec.name for spec in model.spec.outputs]
             outputs = await context.pipeline.infer(item, model, tensors.unpack_all(group.inputs), names)
-    except (InferqError, *tensors.UNFIT, KeyError):
+    except Exception:  # Each job then meets the error for itself, where every kind is handled.
         return None
     plain = all(each.dtype != object and each.shape[:1] == (group.rows,) for each in outputs.values())
     if not plain or sum(each.nbytes for each in outputs.values()) > count * INLINE_OUTPUT_BYTES:
