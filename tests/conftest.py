@@ -29,7 +29,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def inferq_options():
-    return {"download_seconds": 4, "fetch_allow": ["127.0.0.1"]}
+    return {"download_seconds": 4, "outage_seconds": 1, "fetch_allow": ["127.0.0.1"]}
 
 
 @pytest.fixture(scope="session")

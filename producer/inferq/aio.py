@@ -27,7 +27,7 @@ class AsyncClient:
     """Submits jobs and reads their results. Keyword arguments override single settings."""
 
     def __init__(self, settings: Settings | None = None, **overrides: Any) -> None:
-        self.settings = (settings.model_copy(update=overrides) if settings else Settings.load(**overrides)).located()
+        self.settings = Settings.load(settings, **overrides).located()
         # A forked child keeps its parent's entries: closing those sockets would disturb the parent.
         self._deployments: dict[tuple[int, asyncio.AbstractEventLoop], Deployment] = {}
         self.embeddings = AsyncEmbeddings(self._connect)

@@ -41,3 +41,17 @@ class JobFailed(InferqError):
 
 class WaitTimeout(InferqError, TimeoutError):
     """The caller stopped waiting. The work itself goes on."""
+
+
+class WorkerFault(InferqError):
+    """The machine that does the work is at fault, as with a full disk. Another worker may succeed."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)
+
+
+class TooNew(InferqError):
+    """A later release of inferq wrote what this one was asked to read."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("bad_input", message)

@@ -1,5 +1,6 @@
 """Every setting, read once from the environment and passed down."""
 
+import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,6 +65,7 @@ class Settings(BaseSettings):
     download_seconds: PositiveFloat = 60
     download_redirects: int = Field(10, ge=0)
     download_tries: PositiveInt = 3
+    outage_seconds: float = Field(90, ge=0)
     callback_tries: PositiveInt = 10
     host_connections: PositiveInt = 128
     job_seconds: PositiveFloat = 600
@@ -75,10 +77,16 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
 
     @classmethod
-    def load(cls, **overrides: Any) -> Self:
-        """Reads the environment, with `overrides` on top."""
+    def load(cls, base: Self | None = None, /, **overrides: Any) -> Self:
+        """`base`, or else what the environment says, with `overrides` checked and put on top."""
+        if unknown := sorted(overrides.keys() - cls.model_fields.keys()):
+            near = difflib.get_close_matches(unknown[0].lower().removeprefix("inferq_"), cls.model_fields, 1)
+            hint = f" Did you mean {near[0]}?" if near else ""
+            raise InferqError("bad_input", f"There is no setting {unknown[0]}.{hint}")
+        if base and not overrides:
+            return base
         try:
-            return cls(**overrides)
+            return cls(**(dict(base) if base else {}) | overrides)
         except ValidationError as error:
             problem = error.errors()[0]
             raise InferqError("bad_input", f"{_variable(str(problem['loc'][0]))} is wrong: {problem['msg']}.") from None

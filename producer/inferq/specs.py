@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, TooNew
 from inferq.settings import DEFAULT_POOL
 from inferq.storage.layout import CONFIG
 from inferq.text import printable
@@ -174,8 +174,9 @@ def split_ref(ref: str) -> tuple[str, int | None]:
     return found[1], int(found[2]) if found[2] else None
 
 
-def check_format(number: object, what: str, known: int) -> None:
-    if number != known:
-        raise InferqError(
-            "bad_input", f"{what} has format {number!r}, and this inferq reads format {known}. Upgrade inferq."
-        )
+def check_format(number: object, what: str, newest: int) -> None:
+    """Every format up to `newest` is read."""
+    if type(number) is not int or number < 1:
+        raise InferqError("bad_input", f"{what} has no valid format number, so it is damaged or is not inferq's.")
+    if number > newest:
+        raise TooNew(f"{what} has format {number}, and this inferq reads up to format {newest}. Upgrade inferq.")

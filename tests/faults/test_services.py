@@ -172,7 +172,7 @@ def test_messages_that_cannot_be_read_fail_clearly_and_the_worker_carries_on(q, 
     damages = {
         lambda text: text.replace(
             b'"inferq_format":1', b'"inferq_format":2'
-        ): "format 2, and this inferq reads format 1",
+        ): "format 2, and this inferq reads up to format 1",
         lambda text: text.replace(b"inferq.embed", b"inferq.dream"): "does not know",
         lambda text: text[:-40]: "malformed",
         lambda text: text.replace(b'"body":"', b'"body":"AAAA'): "malformed",

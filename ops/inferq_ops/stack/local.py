@@ -51,7 +51,7 @@ class LocalStack:
 
     def __init__(self, settings: Settings | None = None, *, workers: int | None = 1, **overrides: Any) -> None:
         """With `workers=None` there are as many as the machine calls for."""
-        self.settings = settings or Settings.load(**overrides)
+        self.settings = Settings.load(settings, **overrides)
         self.services = Services(self.settings)
         self._count = workers
         self._exits = contextlib.ExitStack()

@@ -28,7 +28,9 @@ class WorkerReport(Frozen):
     provider: str
     cores: int
     pools: tuple[str, ...]
-    health: Literal["ok", "stopping", "hung"] = "ok"
+    health: str = "ok"
+    """Or `stopping`, `hung`, `unhealthy` for a fault of its own, or `waiting` for a service. `problem` says which."""
+    problem: str | None = None
     models: tuple[str, ...] = ()
     holding: int = 0
     per_second: float = 0
