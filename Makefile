@@ -48,7 +48,7 @@ lint: .venv/.ready
 	$(BIN)/lint-imports
 
 chaos: .venv/.ready
-	$(BIN)/pytest -s --timeout 3600 tests/faults/test_chaos.py --chaos-jobs 10000 --chaos-kills 24 $(ARGS)
+	$(BIN)/pytest -s --timeout 3600 tests/faults/test_chaos.py --chaos-jobs 100000 --chaos-rows 100000 --chaos-faults 64 $(ARGS)
 
 bench: .venv/.ready .venv-peers/.ready
 	@test -n "$(PHOTOS)" || { echo "Name a folder of JPEG photos: make bench PHOTOS=folder"; exit 2; }

@@ -13,7 +13,8 @@ from PIL import Image
 
 from inferq.aio import AsyncClient
 from inferq.errors import InferqError
-from inferq.storage.s3 import ABSENT, Superseded
+from inferq.storage.failures import Superseded
+from inferq.storage.s3 import ABSENT
 from inferq.tensors import DTYPES
 from inferq.text import size
 from inferq_worker import gpus
@@ -39,12 +40,22 @@ async def _redis(q: AsyncClient) -> AsyncIterator[Finding]:
     info = await link.do("INFO")
     version, used, limit = str(info["redis_version"]), info["used_memory"], info.get("maxmemory", 0)
     yield _judged("Redis version", int(version.split(".")[0]) >= 7, version, "Use Redis 7 or later, or Valkey.")
+    await q.deployment.leases.wake("doctor")  # The first script checks the user's rights.
     policy = info.get("maxmemory_policy")
     yield _judged(
         "Redis eviction", policy == "noeviction", f"maxmemory-policy {policy}", "Set maxmemory-policy noeviction."
     )
     persistent = info.get("aof_enabled")
-    yield _judged("Redis persistence", persistent, f"appendonly {'yes' if persistent else 'no'}", "Set appendonly yes.")
+    replicas = sum(isinstance(each, dict) and each.get("state") == "online" for each in info.values())
+    if replicas and not persistent:
+        detail = f"no append-only file, but {replicas} replica(s), for one of which each submit waits"
+        remedy = "Keep automatic failover on. Jobs are lost only if the primary and its replicas all go at once."
+        yield Finding("Redis persistence", "note", detail, remedy)
+    else:
+        remedy = (
+            "Set appendonly yes. On a managed Redis that has no such setting, add a replica with automatic failover."
+        )
+        yield _judged("Redis persistence", persistent, f"appendonly {'yes' if persistent else 'no'}", remedy)
     try:
         fsync = (await link.do("CONFIG GET", "appendfsync"))["appendfsync"]
     except InferqError:  # Hosted services often forbid CONFIG.
@@ -55,7 +66,7 @@ async def _redis(q: AsyncClient) -> AsyncIterator[Finding]:
     if not limit:
         yield Finding("Redis memory", "note", f"{size(used)} used, with no limit", "Set maxmemory, to get queue_full.")
     else:
-        remedy = "Raise maxmemory, add workers, or lower INFERQ_RECORD_SECONDS."
+        remedy = "Run `inferq jobs purge`, raise maxmemory, add workers, or lower INFERQ_RECORD_SECONDS."
         yield _judged(
             "Redis memory", used < q.settings.max_redis_share * limit, f"{size(used)} of {size(limit)}", remedy
         )
@@ -74,18 +85,22 @@ async def _s3(q: AsyncClient) -> AsyncIterator[Finding]:
     await storage.put(folder + "probe", b"first")
     try:
         whole = await storage.get(folder + "probe") == b"first" and await storage.children(folder) == ["probe"]
-        refusals = 0
-        for expect in (ABSENT, '"0"'):
+        stored = await storage.head(folder + "probe")
+        accepted = []
+        # The right ETag goes first, since that shows how this store wants one to be written.
+        for expect in (stored.etag if stored else '"1"', ABSENT, '"0"'):
             try:
                 await storage.put(folder + "probe", b"second", expect=expect)
+                accepted.append(True)
             except Superseded:
-                refusals += 1
+                accepted.append(False)
     finally:
         await storage.delete(folder + "probe")
     detail = f"write, read, list and delete in {q.settings.bucket}"
     yield _judged("S3 permissions", whole, detail, "The store did not give back what was written. Use another.")
-    remedy = "Use a store that honours If-Match and If-None-Match, or a late worker can overwrite a newer key."
-    yield _judged("S3 conditional writes", refusals == 2, "honoured" if refusals == 2 else "ignored", remedy)
+    remedy = "Use a store that honours If-Match and If-None-Match, on which overwriting a key depends."
+    detail = "ignored" if any(accepted[1:]) else "honoured" if accepted[0] else "refused, even with the right ETag"
+    yield _judged("S3 conditional writes", detail == "honoured", detail, remedy)
 
 
 async def _runtime(_: AsyncClient) -> AsyncIterator[Finding]:
@@ -112,9 +127,10 @@ async def _job(q: AsyncClient) -> AsyncIterator[Finding]:
     workers = await q.workers()
     pools = {pool for worker in workers for pool in worker.pools}
     if not q.settings.pool:
-        hung = [worker.name for worker in workers if worker.health == "hung"]
-        detail = f"{len(workers)} running" + (f"; hung: {', '.join(hung)}" if hung else "")
-        yield _judged("Workers", workers and not hung, detail, "Start one with `inferq worker`, or read their logs.")
+        ill = [each for each in workers if each.health not in ("ok", "stopping")]
+        states = (f"; {each.name} is {each.health}" + (f": {each.problem}" if each.problem else "") for each in ill)
+        detail = f"{len(workers)} running{''.join(states)}"
+        yield _judged("Workers", workers and not ill, detail, "Start one with `inferq worker`, or read their logs.")
         if not workers:
             return
     served = [spec for spec in await q.models.list() if q.settings.pool or spec.pool in pools]
@@ -149,7 +165,7 @@ async def _job(q: AsyncClient) -> AsyncIterator[Finding]:
 
 
 _CHECKS: dict[str, tuple[Callable[[AsyncClient], AsyncIterator[Finding]], str]] = {
-    "Redis": (_redis, "Check INFERQ_REDIS_URL, and that Redis runs."),
+    "Redis": (_redis, "Check INFERQ_REDIS_URL, that Redis runs, and its user's rights."),
     "S3": (_s3, "Check INFERQ_S3_ENDPOINT, INFERQ_BUCKET and the AWS_ credentials, and the bucket's policy."),
     "CUDA": (_runtime, "Mend that, or run workers with --cpu."),
     "A real job": (_job, "Look at `inferq status` and the workers' logs."),

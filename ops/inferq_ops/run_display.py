@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,12 +11,15 @@ from rich.console import Console
 
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
+from inferq.jobstore.leases import unserved
 from inferq.jobstore.runs import Progress
+from inferq.text import printable
 from inferq_ops.run_summary import duration, rate
 
 _LINE_SECONDS = 5
 _WINDOW_SECONDS = 60
-_WORKERLESS_SECONDS = 8
+_CHECK_SECONDS = 5
+_REPEAT_SECONDS = 60
 
 
 class Pace:
@@ -51,18 +55,17 @@ def describe(progress: Progress, per_second: float | None) -> str:
 
 async def show(deployment: Deployment, run: str, console: Console) -> None:
     """Goes on until it is cancelled."""
-    pace, checked, warned = Pace(), time.monotonic(), False
+    pace, checked, said = Pace(), time.monotonic(), -math.inf
     with (_bar if console.is_terminal else _lines)(console) as draw:
         while True:
             with contextlib.suppress(InferqError):
                 progress, now = await deployment.runs.progress(run), time.monotonic()
                 draw(progress, describe(progress, pace.note(now, progress.done + progress.saved)))
-                if now - checked > _WORKERLESS_SECONDS and progress.state == "running":
-                    workers = await deployment.leases.workers()
-                    alone = bool(workers) and not any(progress.pool in worker.pools for worker in workers)
-                    if alone and not warned:
-                        console.print(f"No worker serves the pool {progress.pool}. The run waits for `inferq worker`.")
-                    checked, warned = now, alone
+                if now - checked > _CHECK_SECONDS and now - said > _REPEAT_SECONDS and progress.state == "running":
+                    checked, workers = now, await deployment.leases.workers()
+                    if note := (workers and unserved(progress.pool, workers)) or progress.note:
+                        said = now
+                        console.print(f"Waiting: {printable(note)}")
             await asyncio.sleep(0.25)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from inferq import specs
 from inferq.coalescer import Coalescer
-from inferq.errors import InferqError
+from inferq.errors import InferqError, Unavailable
 from inferq.jobstore import keys
 from inferq.jobstore.link import Link
 from inferq.specs import ModelSpec
@@ -81,6 +81,15 @@ class Catalog:
             return None
         return await self.find(raw[1:].decode()) if raw.startswith(b"@") else _parse(raw)
 
+    async def find_stored(self, ref: str) -> ModelSpec | None:
+        """Like `find`, but checked against S3, since Redis can outlive the bucket that it cached."""
+        spec = await self.find(ref)
+        if spec is None or ((raw := await self._stored_spec(spec.ref)) and _parse(raw) == spec):
+            return spec
+        async with self.locked() as step:
+            await self.refresh(step, spec.name)
+        return await self.find(ref)
+
     async def resolve(self, ref: str) -> ModelSpec:
         if spec := await self.find(ref):
             return spec
@@ -126,7 +135,10 @@ class Catalog:
         return [_parse(raw) for raw in await asyncio.gather(*map(self._spec, refs)) if raw]
 
     async def _spec(self, ref: str) -> bytes | None:
-        return await self._cached(ref) or await self._storage.get(self._layout.model(ref) + SPEC)
+        return await self._cached(ref) or await self._stored_spec(ref)
+
+    async def _stored_spec(self, ref: str) -> bytes | None:
+        return await self._storage.get(self._layout.model(ref) + SPEC)
 
     async def _target(self, alias: str) -> bytes | None:
         return await self._storage.get(self._layout.model(alias) + ALIAS)
@@ -138,7 +150,7 @@ class Catalog:
 
         async def step(action: str, /, **values: Any) -> Any:
             if not (answer := await run(step=action, **values)):
-                raise InferqError("unavailable", "The lock on the models was lost. Try again.")
+                raise Unavailable("The lock on the models was lost. Try again.")
             return answer
 
         async def renew() -> None:
@@ -159,13 +171,14 @@ class Catalog:
     async def refresh(self, step: Step, name: str) -> dict[str, bytes]:
         """Makes the cache say of one name what S3 does."""
         entry = await self.entry(name)
-        found = await asyncio.gather(*map(self._spec, entry.refs))
+        found = await asyncio.gather(*map(self._stored_spec, entry.refs))
         entries = {ref: raw for ref, raw in zip(entry.refs, found, strict=True) if raw}
         if entries:
             entries[name] = list(entries.values())[-1]
         elif entry.is_alias and (target := await self._target(name)):
             entries[name] = b"@" + target
-        await step("cache", drop=[name, *(f"{name}:{version}" for version in entry.removed)], entries=entries)
+        drop = [name, *(f"{name}:{version}" for version in entry.removed)]
+        await step("cache", name=name, drop=drop, entries=entries)
         return entries
 
     async def alias(self, name: str, target: str) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from inferq import messages
 from inferq.catalog import Catalog
-from inferq.errors import InferqError
+from inferq.errors import Unavailable
 from inferq.jobstore.jobs import JobStore, unknown_job
+from inferq.jobstore.key_writes import KeyWrites
 from inferq.jobstore.leases import Leases
 from inferq.jobstore.link import Link
 from inferq.jobstore.runs import RunStore
@@ -26,13 +27,14 @@ DEFAULT_UPLOAD = messages.UploadRequest(DEFAULT_MODEL, (), DEFAULT_MODEL_SOURCE.
 
 
 class Deployment:
-    def __init__(self, settings: Settings, patience: float = CLIENT_PATIENCE, storage: type[Storage] = Storage) -> None:
+    def __init__(self, settings: Settings, patience: float = CLIENT_PATIENCE, storage: Storage | None = None) -> None:
         self.settings = settings
         self.link = Link(settings, patience)
-        self.storage = storage(settings, patience)
+        self.storage = storage or Storage(settings, patience)
         self.layout = Layout(settings.bucket)
         self.jobs = JobStore(self.link)
         self.leases = Leases(self.link)
+        self.key_writes = KeyWrites(self.link)
         self.runs = RunStore(self.link)
         self.catalog = Catalog(self.link, self.storage, self.layout)
         self._prefix = os.urandom(4).hex()
@@ -44,7 +46,9 @@ class Deployment:
         if idempotency_key is None:
             digits = self._prefix + os.urandom(12).hex()
         else:
-            digits = hashlib.sha256(idempotency_key.encode(errors="surrogatepass")).hexdigest()
+            # Redis's channels span its databases, and waiters know a job by its id, so no two databases share an id.
+            scope = b"%d\xff" % self.link.database if self.link.database else b""
+            digits = hashlib.sha256(scope + idempotency_key.encode(errors="surrogatepass")).hexdigest()
         return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
 
     def pool_for(self, spec: ModelSpec | None) -> str:
@@ -84,7 +88,7 @@ class Deployment:
             if spec := await self.catalog.find(DEFAULT_REF):
                 return spec
             await asyncio.sleep(0.25)
-        raise InferqError("unavailable", f"Another upload of {DEFAULT_REF} began, but has not finished. Try again.")
+        raise Unavailable(f"Another upload of {DEFAULT_REF} began, but has not finished. Try again.")
 
     async def final_record(self, job_id: str) -> Record:
         ended: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()

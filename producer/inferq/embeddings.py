@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 from numpy.typing import ArrayLike
 
-from inferq import tensors
+from inferq import keyed, tensors
 from inferq.deployment import Connect
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
@@ -29,12 +29,12 @@ class AsyncEmbeddings:
         """The stored array. If there is none, `unknown_key` names the versions that do hold the key."""
         deployment = self._connect()
         spec, uri = await self._locate(model, key, output)
-        if (data := await deployment.storage.get(uri)) is not None:
-            return tensors.from_npy(data)
+        if (array := await keyed.read(deployment, uri)) is not None:
+            return array
         refs = (await deployment.catalog.entry(spec.name)).refs
         uris = [deployment.layout.by_key(ref, file_name(key), spec.other_output(output)) for ref in refs]
-        found = await asyncio.gather(*map(deployment.storage.head, uris))
-        holders = ", ".join(ref for ref, stored in zip(refs, found, strict=True) if stored)
+        found = await asyncio.gather(*(keyed.read(deployment, each) for each in uris))
+        holders = ", ".join(ref for ref, stored in zip(refs, found, strict=True) if stored is not None)
         hint = f" It is held by {holders}." if holders else ""
         raise InferqError("unknown_key", f"{spec.ref} has no embedding under the key '{printable(key, 200)}'.{hint}")
 
@@ -52,13 +52,16 @@ class AsyncEmbeddings:
             raise InferqError("bad_input", f"Embeddings of {spec.ref} have the shape {expected}; given: {given}.")
         if not np.isfinite(vector).all():
             raise InferqError("bad_input", "The embedding has values that are NaN, or too large for float32.")
-        await deployment.storage.put(uri, tensors.to_npy(vector), stamp=await deployment.jobs.stamp())
+        await keyed.write(deployment, uri, tensors.to_npy(vector), await deployment.jobs.stamp())
         return uri
 
     async def delete(self, model: str, key: str, *, output: str | None = None) -> bool:
-        """Answers whether there was anything to delete."""
-        storage = self._connect().storage
+        """Answers whether there was anything to delete. Earlier jobs for the key leave it deleted."""
+        deployment = self._connect()
         _, uri = await self._locate(model, key, output)
-        existed = await storage.head(uri) is not None
-        await storage.delete(uri)
+        try:
+            existed = await keyed.read(deployment, uri) is not None
+        except (ValueError, EOFError):  # A damaged object can be deleted too.
+            existed = True
+        await keyed.write(deployment, uri, None, await deployment.jobs.stamp())
         return existed

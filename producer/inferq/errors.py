@@ -1,6 +1,6 @@
 """The errors that inferq raises, each with a stable code."""
 
-from typing import Literal
+from typing import Any, Literal
 
 Code = Literal[
     "unknown_job",
@@ -34,6 +34,10 @@ class InferqError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Some subclasses fix their code, so pickle must not call their constructors.
+        return type(self).__new__, (type(self),), {**vars(self), "args": self.args}
+
 
 class JobFailed(InferqError):
     """The job ended `failed` or `cancelled`."""
@@ -41,6 +45,17 @@ class JobFailed(InferqError):
 
 class WaitTimeout(InferqError, TimeoutError):
     """The caller stopped waiting. The work itself goes on."""
+
+
+class Unavailable(InferqError):
+    """Redis or S3 has a fault that may pass."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)
+
+
+class ModelFault(InferqError):
+    """The model is at fault, so every job and row that needs it would fail alike."""
 
 
 class WorkerFault(InferqError):

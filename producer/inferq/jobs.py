@@ -11,6 +11,7 @@ from inferq import callbacks, records, tensors
 from inferq.deployment import Connect
 from inferq.errors import InferqError, WaitTimeout
 from inferq.jobstore.jobs import unknown_job
+from inferq.jobstore.leases import unserved
 from inferq.jobstore.submitter import Draft
 from inferq.records import JobStatus, Record
 
@@ -67,14 +68,13 @@ class AsyncJob(Generic[T]):
     async def status(self) -> JobStatus:
         """Where the job stands now."""
         status = Record(await self._read()).status()
-        if status.state != "queued":
-            return status
-        deployment = self._connect()
-        if any(worker.health == "ok" and status.pool in worker.pools for worker in await deployment.leases.workers()):
-            return status
-        option = "" if status.pool == "default" else f" --pool {status.pool}"
-        note = f"No live worker serves the pool {status.pool}. Start one with `inferq worker{option}`."
-        return dataclasses.replace(status, note=note)
+        leases = self._connect().leases
+        if status.state == "running":
+            worker = await leases.worker(status.worker or "")
+            return dataclasses.replace(status, note=worker.problem) if worker and worker.health == "waiting" else status
+        if status.state == "queued" and (note := unserved(status.pool, await leases.workers())):
+            return dataclasses.replace(status, note=note)
+        return status
 
     async def wait(self, timeout: float | None = None) -> JobStatus:
         """The final status, whatever it is. Raises WaitTimeout if the job has not ended in time."""

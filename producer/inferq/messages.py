@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgpack
 import orjson
 
+from inferq.errors import TooNew
 from inferq.tensors import Packed
 
 FORMAT = 1
@@ -86,6 +87,8 @@ def encode(request: Request) -> bytes:
 
 def decode(kind: Kind, encoded: bytes) -> Request:
     fields = msgpack.unpackb(encoded)
+    if unknown := fields.keys() - REQUESTS[kind]._fields:
+        raise TooNew(f"The job has the field {min(unknown)!r}, which this inferq does not know.")
     return REQUESTS[kind](**{"part": None, **fields} if kind == "shard" else fields)
 
 

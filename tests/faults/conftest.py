@@ -8,6 +8,7 @@ from inferq_ops.stack import LocalStack
 from tests.support import graphs
 from tests.support.processes import until
 from tests.support.stacks import redis_of
+from tests.support.store_proxy import StoreProxy
 
 FAULTY_CONFIG = """
 backend: "python"
@@ -43,11 +44,10 @@ def q(stack):
 def hire(q, cli):
     """Starts `inferq worker` with short leases, and answers its supervisor once it is ready."""
 
-    def start(**settings):
+    def start(env=None, stderr=None, **settings):
         settings = {"lease_seconds": 2, "fetch_allow": "127.0.0.0/8", "allow_python_models": 1} | settings
-        supervisor = cli.start(
-            "worker", "--workers", 1, env={f"INFERQ_{k.upper()}": str(v) for k, v in settings.items()}
-        )
+        env = {f"INFERQ_{name.upper()}": str(value) for name, value in settings.items()} | (env or {})
+        supervisor = cli.start("worker", "--workers", 1, env=env, stderr=stderr)
         until(lambda: any(f"-{supervisor.pid}-" in worker.name for worker in q.workers()), 60)
         return supervisor
 
@@ -64,3 +64,19 @@ def order(tmp_path):
     (tmp_path / "journal").touch()
     make.runs = lambda: list(map(int, (tmp_path / "journal").read_text().split()))
     return make
+
+
+@pytest.fixture
+def store(stack):
+    """A proxy before the stack's S3, for workers that are hired with `s3_endpoint=store.url`."""
+    with StoreProxy(stack.settings.s3_endpoint) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def listed(tmp_path):
+    def write(urls):
+        (tmp_path / "urls.txt").write_text("".join(f"{url}\n" for url in urls))
+        return tmp_path / "urls.txt"
+
+    return write

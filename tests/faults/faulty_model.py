@@ -22,6 +22,8 @@ def misbehave(order, batch_size):
         re.match(r"(a+)+$", "a" * 80 + "b")
     elif action == "freeze":
         ctypes.PyDLL(None).sleep(10_000)
+    elif action == "nap":
+        time.sleep(0.5)
     elif action == "long":
         time.sleep(7)
     elif action == "grip":

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inferq import Client, InferqError, load_run
-from tests.faults.test_workers import assert_right
+from tests.support.checks import assert_right
 from tests.support.pictures import picture
 from tests.support.processes import processes_of, until
 from tests.support.stacks import bucket_keys, redis_of
@@ -170,10 +170,7 @@ def test_a_repeated_submit_gets_the_same_job(q, hire, origin, stack):
 def test_messages_that_cannot_be_read_fail_clearly_and_the_worker_carries_on(q, hire, stack):
     server = redis_of(stack)
     damages = {
-        lambda text: text.replace(
-            b'"inferq_format":1', b'"inferq_format":2'
-        ): "format 2, and this inferq reads up to format 1",
-        lambda text: text.replace(b"inferq.embed", b"inferq.dream"): "does not know",
+        lambda text: text.replace(b'"inferq_format":1', b'"inferq_format":"one"'): "no valid format",
         lambda text: text[:-40]: "malformed",
         lambda text: text.replace(b'"body":"', b'"body":"AAAA'): "malformed",
         lambda text: text.replace(b'"properties"', b'"other"'): "malformed",

@@ -11,8 +11,8 @@ import pytest
 import redis
 
 from inferq import Client, InferqError, Settings
-from tests.faults.test_workers import assert_right
 from tests.support import graphs
+from tests.support.checks import assert_right
 from tests.support.origin import Origin
 from tests.support.processes import Command, until
 from tests.support.servers import PASSWORD, Servers

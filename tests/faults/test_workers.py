@@ -13,6 +13,8 @@ from inferq.deployment import Deployment
 from inferq.storage.fast import FastStorage
 from inferq_worker.backlog import Backlog
 from inferq_worker.delivery import Abandoned, Delivery, Taken
+from inferq_worker.health import Health
+from tests.support.checks import assert_right
 from tests.support.graphs import light_embedding
 from tests.support.origin import Origin
 from tests.support.pictures import cosine, picture
@@ -29,14 +31,10 @@ def send(processes, number):
         process.send_signal(number)
 
 
-def assert_right(jobs, seeds, seconds=60):
-    for job, seed in zip(jobs, seeds, strict=True):
-        assert cosine(job.result(seconds), light_embedding(picture(seed))) > 0.999
-
-
 async def take_and_vanish(deployment, seconds):
     """Pops a message as a worker does that is killed in the same instant."""
     fields = {"pools": ["default"], "jobs": 1, "shards": True, "worker": '"worker":"ghost"'}
+    fields |= {"spare": 1, "costs": {}, "unknown_cost": 1}
     return await deployment.link.run("take", lease="ghost/", seconds=seconds, **fields)
 
 
@@ -97,7 +95,7 @@ def test_a_freeze_between_the_lease_check_and_the_write_overwrites_nothing(q, st
     job, uri = q.embed(picture(1), "light"), f"s3://inferq/fence/{existed}"
 
     async def main():
-        deployment = Deployment(stack.settings, storage=FastStorage)
+        deployment = Deployment(stack.settings, storage=FastStorage(stack.settings, 5))
         await take_and_vanish(deployment, 60)
         holds, checks = deployment.leases.holds, []
         if existed:
@@ -112,7 +110,7 @@ def test_a_freeze_between_the_lease_check_and_the_write_overwrites_nothing(q, st
 
         deployment.leases.holds = frozen_after_the_last_check
         delivery = Delivery(
-            deployment, Backlog(1, print), Taken("ghost/0", 0, [], "", 0), "", "embed", "light:1", [], {}
+            deployment, Backlog(1, print, Health()), Taken("ghost/0", 0, [], "", 0), "", "embed", "light:1", {}
         )
         with pytest.raises(Abandoned):
             await delivery.put(uri, b"stale", work=job.id)

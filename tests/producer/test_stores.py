@@ -9,8 +9,9 @@ import urllib.request
 import pytest
 
 from inferq import Client, InferqError, Settings
+from inferq.storage.failures import Superseded
 from inferq.storage.fast import FastStorage
-from inferq.storage.s3 import ABSENT, Storage, Superseded
+from inferq.storage.s3 import ABSENT, Storage
 from inferq_ops.stack import programs
 from inferq_ops.stack.services import free_port
 from tests.support import graphs

@@ -64,3 +64,8 @@ def processes_of(home, word=""):
 
 def workers_of(home):
     return processes_of(home, "inferq_worker.process")
+
+
+def limit_files(pid, size):
+    """Makes a process's disks look full: a write past `size` in any file is cut short, and the next fails."""
+    psutil.Process(pid).rlimit(psutil.RLIMIT_FSIZE, (size or psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))

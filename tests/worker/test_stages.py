@@ -12,6 +12,7 @@ from inferq_worker import devices
 from inferq_worker.backlog import Backlog
 from inferq_worker.batcher import Batcher, Shape, Watch
 from inferq_worker.delivery import Item
+from inferq_worker.health import Health
 from inferq_worker.slots import Slots
 
 
@@ -88,6 +89,29 @@ def test_batches_stay_smaller_after_one_ran_out_of_memory():
     assert 0 < sum(size > 4 for size in sizes) <= 5
 
 
+def test_batches_grow_again_after_one_passing_failure():
+    sizes, failures = [], [MemoryError()]
+
+    def work(payloads):
+        if len(payloads) == 2 and failures:
+            raise failures.pop()
+        sizes.append(len(payloads))
+        return payloads
+
+    async def main():
+        batcher = Batcher("model", work, Shape(1, 64, 1e6), Watch())
+        batcher.row_seconds = 1e-6
+        while failures:
+            await asyncio.gather(batcher.submit(item(), 0), batcher.submit(item(), 1))
+        assert batcher.rows == 1
+        async with asyncio.timeout(20):
+            while 64 not in sizes:
+                await asyncio.gather(*(batcher.submit(item(), n) for n in range(256)))
+        batcher.close()
+
+    asyncio.run(main())
+
+
 @given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), max_size=30))
 def test_slots_keep_their_limit_and_lose_none_to_cancelled_waiters(holders):
     async def main():
@@ -117,7 +141,7 @@ def test_slots_keep_their_limit_and_lose_none_to_cancelled_waiters(holders):
 
 def test_a_worker_holds_less_of_a_slow_model_and_is_woken_when_it_has_room():
     woken = []
-    backlog = Backlog(2, lambda: woken.append(True))
+    backlog = Backlog(2, lambda: woken.append(True), Health())
     backlog.costs.update(quick=0.001, slow=5)
     backlog.activate("quick", False, 100)
     assert backlog.room().jobs

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
+
+from inferq_worker.health import Health
 
 if TYPE_CHECKING:
     from inferq_worker.delivery import Delivery
@@ -20,10 +23,13 @@ _LARGEST_SHARD = 500
 
 
 class Room(NamedTuple):
-    """For how many jobs there is room, and whether there is for a shard."""
+    """There is room for a shard or not, and for so many jobs, as long as their `costs` add up to less than `spare`."""
 
     jobs: int
     shards: bool
+    spare: float = 0
+    costs: Mapping[str, float] = {}
+    unknown_cost: float = _UNKNOWN_COST
 
 
 class Backlog:
@@ -32,7 +38,8 @@ class Backlog:
     Celery's thread asks for room and adds to the counts; the event loop's thread takes from them.
     """
 
-    def __init__(self, cores: int, wake: Callable[[], None]) -> None:
+    def __init__(self, cores: int, wake: Callable[[], None], health: Health) -> None:
+        self._health = health
         self._cores = cores
         self._wake = wake
         self._lock = threading.Lock()
@@ -46,19 +53,16 @@ class Backlog:
     def room(self) -> Room:
         with self._lock:
             self._told = self._room()
-            return self._told
+            return self._told._replace(spare=self._spare(False), costs=dict(self.costs))
 
     def _room(self) -> Room:
         totals = self._totals
         jobs = totals["jobs"] < _MOST_JOBS and totals["bytes"] < _MOST_JOB_BYTES
         rows = totals["unsaved"] + _LARGEST_SHARD <= _UNSAVED_ROWS_PER_CORE * self._cores
         shards = rows and not totals["opening"]
-        if self.closed:
+        if self.closed or time.monotonic() < self._health.resume_at:
             return Room(0, False)
-        # What is waiting may be for the slowest model that this worker knows.
-        dearest = max(self.costs.values(), default=_UNKNOWN_COST)
-        count = min(max(int(self._spare(False) / dearest), 1), _JOBS_AT_ONCE) if jobs and self._hungry(False) else 0
-        return Room(count, shards and self._hungry(True))
+        return Room(_JOBS_AT_ONCE if jobs and self._hungry(False) else 0, shards and self._hungry(True))
 
     def _spare(self, bulk: bool) -> float:
         held = sum(count * self.costs.get(model, _UNKNOWN_COST) for model, count in self._active[bulk].items())

@@ -20,6 +20,7 @@ P = TypeVar("P")
 R = TypeVar("R")
 
 _TRIFLING_SECONDS = 0.0002
+_FIRST_REGROW_SECONDS, _LAST_REGROW_SECONDS = 1.0, 300.0
 
 
 class Watch:
@@ -97,6 +98,7 @@ class Batcher(Generic[P, R]):
         self._queues: tuple[dict[Hashable, deque[_Entry[P, R]]], ...] = ({}, {})
         self._signalled = self._closed = False
         self._most_rows = shape.rows
+        self._regrow_at, self._regrow_seconds = -math.inf, _FIRST_REGROW_SECONDS
         self.shape = shape
         self.row_seconds: float | None = None
         self.busy_seconds = 0.0
@@ -224,9 +226,10 @@ class Batcher(Generic[P, R]):
                 return [error]
             answers = self._run(batch[: len(batch) // 2]) + self._run(batch[len(batch) // 2 :])
             if not any(isinstance(answer, Exception) for answer in answers):
-                # No item was at fault, so the size was: the device ran out of memory.
-                self._most_rows = max(1, min(self._most_rows, rows // 2))
+                self._shrink(rows // 2)
             return answers
+        if self._most_rows < self.shape.rows and time.monotonic() > self._regrow_at:
+            self._most_rows = min(2 * self._most_rows, self.shape.rows)
         seconds = time.perf_counter() - started
         each = seconds / max(rows, 1)
         self.row_seconds = each if self.row_seconds is None else 0.75 * self.row_seconds + 0.25 * each
@@ -237,6 +240,16 @@ class Batcher(Generic[P, R]):
             entry.item.spent(self._stage, each * entry.rows)
             entry.item.batch_size = rows
         return answers
+
+    def _shrink(self, rows: int) -> None:
+        """No item was at fault, so perhaps the size was. Larger batches are tried again, but ever more rarely."""
+        self._most_rows, now = max(1, min(self._most_rows, rows)), time.monotonic()
+        if now > self._regrow_at:
+            recurs = now < self._regrow_at + _LAST_REGROW_SECONDS
+            self._regrow_seconds = (
+                min(2 * self._regrow_seconds, _LAST_REGROW_SECONDS) if recurs else _FIRST_REGROW_SECONDS
+            )
+            self._regrow_at = now + self._regrow_seconds
 
 
 def _answer(batch: list[_Entry[P, R]], answers: list[R | Exception]) -> None:

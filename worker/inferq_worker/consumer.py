@@ -12,7 +12,7 @@ from celery.worker import consumer, control
 from kombu import Queue
 
 from inferq import messages
-from inferq.errors import InferqError
+from inferq.errors import InferqError, TooNew
 from inferq.jobstore import keys
 from inferq.specs import check_format, split_ref
 from inferq_worker import transport
@@ -57,10 +57,10 @@ class Consumer:
             raise InferqError("bad_input", "The message was not written by an inferq client.")
         check_format(headers["inferq_format"], "The job's message", messages.FORMAT)
         if headers["task"] not in _KINDS:
-            raise InferqError("bad_input", "The job is of a kind that this worker does not know. Upgrade inferq.")
+            raise TooNew("The job is of a kind that this inferq does not know.")
 
     def refuse(self, taken: Taken, error: Exception) -> None:
-        cause = error if isinstance(error, InferqError) else malformed(error)
+        cause = error if isinstance(error, InferqError) and error.code == "bad_input" else malformed(error)
         self._loop.call_soon_threadsafe(self._context.spawn, self._handlers.refuse(taken, cause))
 
     def _receive(self, message: Any, *_: object, **__: object) -> None:
@@ -74,10 +74,11 @@ class Consumer:
                 zip([taken.part] if kind == "shard" else headers["inferq_jobs"].split(), requests, strict=True)
             )
             wanted = named if kind == "shard" else {each: named[each] for each in taken.open_jobs}
-            history = headers["inferq_history"].split()
-            delivery = Delivery(context, context.backlog, taken, headers["id"], kind, model, history, wanted)
+            if unknown := sorted(options.keys() - {"model"}):
+                raise TooNew(f"The job's message has the option {unknown[0]!r}, which this inferq does not know.")
+            delivery = Delivery(context, context.backlog, taken, headers["id"], kind, model, wanted)
         except Exception as error:
-            self.refuse(taken, malformed(error))
+            self.refuse(taken, error)
         else:
             self._loop.call_soon_threadsafe(self._handlers.start, delivery)
 

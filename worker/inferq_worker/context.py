@@ -15,19 +15,22 @@ from inferq_worker.accelerator import open_device
 from inferq_worker.backlog import Backlog
 from inferq_worker.batcher import Watch
 from inferq_worker.devices import Assignment
+from inferq_worker.health import Health
 from inferq_worker.loaded import LoadedModels
 from inferq_worker.pipeline import Pipeline
 from inferq_worker.slots import Slots
 from inferq_worker.stats import Stats
 
 _STAGED_BYTES = 128 << 20
+_S3_PATIENCE = 5.0
 
 
 class Context(Deployment):
-    """A worker never gives up on Redis or S3: its jobs wait until they are back."""
+    """A worker waits for Redis as long as it takes. Work for which S3 fails goes back, as another may reach it."""
 
     def __init__(self, settings: Settings, assignment: Assignment) -> None:
-        super().__init__(settings, math.inf, FastStorage)
+        super().__init__(settings, math.inf, FastStorage(settings, _S3_PATIENCE))
+        self.link.unchecked_rights += (("PSUBSCRIBE", f"/{self.link.database}.celery.pidbox"),)
         self._loop = asyncio.get_running_loop()
         self._background: set[asyncio.Task[Any]] = set()
         self.assignment = assignment
@@ -35,7 +38,8 @@ class Context(Deployment):
         self.cores = assignment.cores
         self.watch = Watch()
         self.stats = Stats()
-        self.backlog = Backlog(self.cores, lambda: self.spawn(self.leases.wake(self.name)))
+        self.health = Health()
+        self.backlog = Backlog(self.cores, lambda: self.spawn(self.leases.wake(self.name)), self.health)
         self.leases.is_idle = self.backlog.is_empty
         budget = settings.model_memory_bytes or min(assignment.memory_bytes, assignment.gpu_bytes or 1 << 62) // 2
         self.models = LoadedModels(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watch)
@@ -55,7 +59,8 @@ class Context(Deployment):
         """Resolves a model. Jobs may name the default one before it exists, and then it is added here."""
         if model := self.models.served.get(ref):
             return model.spec
-        if spec := await self.catalog.find(ref):
+        # A name is looked up for each batch of a Python model that calls it. Its version is checked when it loads.
+        if spec := await (self.catalog.find_stored(ref) if ":" in ref else self.catalog.find(ref)):
             return spec
         if not await self.awaits_default(ref):
             return await self.catalog.resolve(ref)

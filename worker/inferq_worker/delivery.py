@@ -6,9 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from inferq.deployment import Deployment
+from inferq.errors import InferqError
+from inferq.jobstore.leases import Cause, Deferral
 from inferq.messages import Kind
-from inferq.storage.s3 import ABSENT, Superseded
+from inferq.storage.conditional import put_unless_newer
+from inferq.text import storable
 from inferq_worker.backlog import Backlog
+
+_SHORTEST_DEFERRAL, _LONGEST_DEFERRAL = 1, 20
 
 
 class Abandoned(Exception):
@@ -17,18 +22,33 @@ class Abandoned(Exception):
 
 @dataclass(frozen=True)
 class Taken:
-    """What lua/take.lua answers. `open_jobs` leaves out the message's jobs that have ended."""
+    """What lua/take.lua answers. `open_jobs` leaves out the message's jobs that have ended.
+
+    `history` has an entry for each worker that was lost while holding the message, and one for each cause for which it
+    has been deferred; see lua/common.lua. `edition` changes whenever the catalog does.
+    """
 
     lease: str
     time: float
     open_jobs: Sequence[str]
     part: str
     size: int
+    history: Sequence[str] = ()
+    edition: str = ""
+
+    def waits_since(self, cause: Cause) -> float | None:
+        return next((float(each[len(cause) + 1 :]) for each in self.history if each.startswith(f"{cause}@")), None)
+
+    def deferral(self, cause: Cause, note: str, now: float, *, afresh: bool = False, ahead: bool = False) -> Deferral:
+        """A message is set aside for as long as it has waited already, within bounds."""
+        since = (not afresh and self.waits_since(cause)) or now
+        seconds = min(max(now - since, _SHORTEST_DEFERRAL), _LONGEST_DEFERRAL)
+        return Deferral(self.lease, seconds, ahead, cause, since, storable(note))
 
 
 @dataclass(eq=False)
 class Delivery:
-    """`history` has an entry for each worker that was lost while holding the message; see lua/common.lua."""
+    """`history` has the entries of `taken` that stand for lost workers. `obstacle` is why the message must wait."""
 
     deployment: Deployment
     backlog: Backlog
@@ -36,7 +56,6 @@ class Delivery:
     id: str
     kind: Kind
     model: str
-    history: Sequence[str]
     requests: dict[str, bytes]
     began: float = field(default_factory=time.monotonic)
 
@@ -44,6 +63,9 @@ class Delivery:
         self.lease = self.taken.lease
         self.part = self.taken.part
         self.unended = set(self.requests)
+        self.history = [each for each in self.taken.history if "@" not in each]
+        self.obstacle: InferqError | None = None
+        self.progressed = False
         self.redelivered = bool(self.history)
         self._opening = self.bulk = self.kind == "shard"
         # Counted at once, on Celery's thread, which is about to ask whether there is room for another.
@@ -84,22 +106,19 @@ class Delivery:
         """The time by Redis's clock."""
         return self.taken.time + time.monotonic() - self.began
 
-    async def put(self, uri: str, data: bytes, *, work: str, stamp: int = 0) -> None:
-        """Writes an object that others may write too, unless theirs has a later `stamp`.
+    def waited(self, cause: Cause) -> float:
+        """For how many seconds the message had been deferred for this cause when it was taken."""
+        return self.taken.time - (self.taken.waits_since(cause) or self.taken.time)
 
-        The object is looked at before the lease is, and the write is conditional on what was seen. So however long
-        this worker is frozen between any two steps, it cannot replace what its successor wrote.
-        """
-        storage, expect = self.deployment.storage, ABSENT
-        while await self.deployment.leases.holds(self.lease, work):
-            try:
-                return await storage.put(uri, data, stamp=stamp, expect=expect)
-            except Superseded:
-                found = await storage.head(uri)
-                if found and found.stamp > stamp > 0:
-                    return None
-                expect = found.etag if found else ABSENT
-        raise Abandoned
+    async def check(self, work: str) -> None:
+        """Raises unless the lease stands and the job or part `work` is open."""
+        if not await self.deployment.leases.holds(self.lease, work):
+            raise Abandoned
+
+    async def put(self, uri: str, data: bytes, *, work: str) -> None:
+        """Writes an object that this worker's successor may write too, and never over what that wrote."""
+        await self.check(work)
+        await put_unless_newer(self.deployment.storage, uri, data, 0, lambda: self.check(work))
 
 
 class Item:

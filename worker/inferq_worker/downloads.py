@@ -5,6 +5,7 @@ import errno
 import os
 import random
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from email.utils import parsedate_to_datetime
@@ -15,7 +16,7 @@ import aiohttp
 from aiohttp.abc import AbstractResolver
 from yarl import URL
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, WorkerFault
 from inferq.policy import Policy
 from inferq.settings import Settings
 from inferq.text import printable, redact, size
@@ -23,6 +24,8 @@ from inferq.text import printable, redact, size
 _HEADERS = {"User-Agent": "inferq", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 _REDIRECTS = (301, 302, 303, 307, 308)
 _AS_IS = "".join(map(chr, range(0x21, 0x7F)))
+OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+"""These come from the worker's own limits, whatever it was reading."""
 _DENIED = "inferq: not a public address"
 
 
@@ -35,10 +38,16 @@ class Sink(Protocol):
 
 
 class Passing(InferqError):
-    """A fault that another try may not meet. `wait` is what the origin asked for."""
+    """An origin's fault that another try may not meet. `wait` is what it asked for, along with its `status`."""
 
+    status: int | None = None
     wait: float | None = None
-    throttled = False
+    jobs_wait = False
+    """Whether a job waits it out, as a bulk row always does."""
+
+    def adding(self, words: str) -> "Passing":
+        self.message = f"{self.message} {words}"
+        return self
 
 
 def too_large(name: str, limit: int) -> InferqError:
@@ -108,16 +117,16 @@ class Downloader:
                         on_fault(fault)
                         wait = fault.wait or random.uniform(0.75, 1.25) * 0.25 * 3 ** (tries - 1)
                         if tries == settings.download_tries:
-                            raise InferqError(fault.code, f"{fault} Tried {tries} time(s).") from None
+                            raise fault.adding(f"Tried {tries} time(s).") from None
                         if time.monotonic() + wait > deadline:
-                            raise InferqError(fault.code, f"{fault} There is no time to wait {wait:.1f} s.") from None
+                            raise fault.adding(f"There is no time to wait {wait:.1f} s.") from None
                     sink.clear()
                     await asyncio.sleep(wait)
         except TimeoutError:
             what = f"had sent only {size(sink.size)}" if sink.size else "had not answered"
-            raise InferqError(
-                "timeout", f"{name} {what} after {settings.download_seconds:g} s (INFERQ_DOWNLOAD_SECONDS)."
-            ) from None
+            late = Passing("timeout", f"{name} {what} after {settings.download_seconds:g} s (INFERQ_DOWNLOAD_SECONDS).")
+            on_fault(late)
+            raise late from None
 
     async def _follow(self, url: URL, name: str, sink: Sink) -> None:
         shown = name
@@ -144,7 +153,7 @@ class Downloader:
             if not may_pass(status):
                 raise InferqError("fetch_failed", message)
             fault = Passing("fetch_failed", message)
-            fault.wait, fault.throttled = retry_after(response.headers.get("Retry-After", "")), status == 429
+            fault.status, fault.wait = status, retry_after(response.headers.get("Retry-After", ""))
             raise fault
         if (response.content_length or 0) > limit:
             raise too_large(name, limit)
@@ -160,11 +169,14 @@ class Downloader:
 
 def explain(error: Exception, url: URL, name: str) -> InferqError:
     """aiohttp's own messages may quote the whole URL, secrets included, so none is passed on."""
+    if isinstance(error, OSError) and error.errno in OWN_ERRORS:
+        return WorkerFault(f"The worker cannot open a connection: {os.strerror(error.errno or 0)}.")
     if isinstance(error, aiohttp.InvalidURL):
         return denied(name, "its host is not a name or an address in the usual form")
     if isinstance(error, aiohttp.ClientSSLError):
         reason = getattr(error.__cause__, "verify_message", None) or getattr(error.__cause__, "reason", "")
-        return InferqError("fetch_failed", f"{name} has no valid TLS connection: {reason}.")
+        kind = Passing if isinstance(error.__cause__, ssl.SSLEOFError) else InferqError
+        return kind("fetch_failed", f"{name} has no valid TLS connection: {reason}.")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         kind = Passing if error.os_error.errno == socket.EAI_AGAIN else InferqError
         return kind("fetch_failed", f"{name} names a host that was not found.")
@@ -176,10 +188,8 @@ def explain(error: Exception, url: URL, name: str) -> InferqError:
         return Passing("timeout", f"{name} did not accept a connection in time.")
     if isinstance(error, aiohttp.ClientResponseError):
         return InferqError("fetch_failed", f"{name} did not answer in valid HTTP.")
-    if isinstance(error, aiohttp.ClientError):
+    if isinstance(error, aiohttp.ClientError | OSError):
         return Passing("fetch_failed", f"{name} closed the connection before the end of the file.")
-    if isinstance(error, OSError):
-        return Passing("fetch_failed", f"{name} could not be saved: {error.strerror}.")
     return InferqError("bad_input", f"{name} is not a valid URL.")
 
 

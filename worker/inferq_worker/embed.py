@@ -5,7 +5,7 @@ import contextlib
 import time
 from typing import Any
 
-from inferq import tensors
+from inferq import keyed, tensors
 from inferq.errors import InferqError
 from inferq.messages import EmbedRequest
 from inferq.records import INLINE_OUTPUT_BYTES
@@ -27,7 +27,8 @@ async def run(context: Context, item: Item, request: EmbedRequest) -> dict[str, 
     if request.key:
         started = time.perf_counter()
         result = {"uri": layout.by_key(ref, _one_segment(request.key), output), "copy": uri}
-        await item.delivery.put(result["uri"], npy, work=item.id, stamp=request.stamp)
+        holder = keyed.Holder(item.delivery.lease, item.id, lambda: item.delivery.check(item.id))
+        await keyed.write(context, result["uri"], npy, request.stamp, holder)
         item.spent("store", time.perf_counter() - started)
     if len(npy) <= INLINE_OUTPUT_BYTES and not context.redis_is_short:
         result["npy"] = npy

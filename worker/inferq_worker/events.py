@@ -26,18 +26,20 @@ class Events:
         self._add("started", task_id)
 
     def started(self, delivery: Delivery) -> None:
-        if delivery.requests:
-            count = len(delivery.requests)
-            what = f"part {delivery.part.partition('/')[2]}" if delivery.bulk else f"{count} job{'s' * (count > 1)}"
-            self._received(delivery, delivery.id, what)
+        count = len(delivery.requests)
+        what = f"part {delivery.part.partition('/')[2]}" if delivery.bulk else f"{count} job{'s' * (count > 1)}"
+        self._received(delivery, delivery.id, what)
 
     def failed(self, delivery: Delivery, job_id: str, error: InferqError) -> None:
         if job_id != delivery.id:
             self._received(delivery, job_id, "1 job")
         self._add("failed", job_id, exception=f"{error.code}: {error}", traceback="")
 
+    def deferred(self, delivery: Delivery, note: str) -> None:
+        self._add("retried", delivery.id, exception=note, traceback="")
+
     def ended(self, delivery: Delivery, failures: int) -> None:
-        if delivery.requests and not (failures and (delivery.bulk or delivery.id in delivery.requests)):
+        if delivery.obstacle is None and not (failures and (delivery.bulk or delivery.id in delivery.requests)):
             result = "done" if delivery.bulk else f"{len(delivery.requests) - failures} succeeded, {failures} failed"
             self._add("succeeded", delivery.id, result=result, runtime=time.monotonic() - delivery.began)
 

@@ -2,29 +2,33 @@
 
 import asyncio
 import contextlib
+import errno
 import hashlib
 import io
 import os
 import stat
-import tempfile
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import IO
+from functools import partial
 
 from aiohttp.abc import AbstractResolver
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, Unavailable
 from inferq.policy import Policy, path_of
 from inferq.settings import Settings
+from inferq.storage.layout import split_uri
 from inferq.storage.s3 import Storage
 from inferq.text import printable, redact
 from inferq_worker.delivery import Item
-from inferq_worker.downloads import Downloader, Passing, as_given, denied, too_large
+from inferq_worker.downloads import OWN_ERRORS, Downloader, Passing, as_given, denied, too_large
+from inferq_worker.hosts import Host
 from inferq_worker.slots import Slots
+from inferq_worker.spool import Spool
 
-_IN_MEMORY = 1 << 20
 _SLOW_SECONDS = 0.5
+_REMEMBERED_SECONDS = 60
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN)  # of a network's disk
 
 
 @dataclass(frozen=True)
@@ -42,67 +46,12 @@ class Held:
         return digest() if self.small else await asyncio.to_thread(digest)
 
 
-class _Spool:
-    """Keeps a download in memory while it is small and quick, and on disk otherwise."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self.room = _IN_MEMORY
-        self._chunks: list[bytes] = []
-        self._file: IO[bytes] | None = None
-
-    def file(self) -> IO[bytes]:
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            self._file.writelines(self._chunks)
-            self._chunks = []
-        return self._file
-
-    def write(self, chunk: bytes) -> None:
-        self.size += len(chunk)
-        if self.size > self.room:
-            self.file().write(chunk)
-        else:
-            self._chunks.append(chunk)
-
-    def read(self) -> bytes:
-        if (file := self._file) is None:
-            return b"".join(self._chunks)
-        return os.pread(file.fileno(), self.size, 0)
-
-    def held(self, name: str) -> Held:
-        return Held(name, self.read, small=self._file is None)
-
-    def clear(self) -> None:
-        if self._file:
-            self._file.close()
-        self.size, self._chunks, self._file = 0, [], None
-
-
-class _Host:
-    """The connections to one origin. A 429 halves their number, and each success wins one back."""
-
-    def __init__(self, most: int) -> None:
-        self.limit = self._most = most
-        self.slots = Slots(lambda: self.limit)
-        self.users = self.slow = 0
-        self.resume_at = 0.0
-
-    def on_fault(self, fault: Passing) -> None:
-        if fault.throttled:
-            self.limit = max(min(2, self._most), self.limit // 2)
-            self.resume_at = max(self.resume_at, time.monotonic() + min(fault.wait or 0, 10))
-
-    def on_success(self) -> None:
-        self.limit = min(self._most, self.limit + 1)
-
-
 class _Turn:
     """One item's hold on the memory for downloads. It lets go, and parks the item, if the origin is slow."""
 
     def __init__(self, item: Item | None, slots: Slots) -> None:
-        self.spool = _Spool()
-        self.host: _Host | None = None
+        self.spool = Spool()
+        self.host: Host | None = None
         self.slow = False
         self._item = item
         self._slots = slots
@@ -122,7 +71,7 @@ class Fetcher:
         self._settings = settings
         self._storage = storage
         self._policy = Policy(settings.fetch_allow)
-        self._hosts: dict[tuple[str | None, int | None], _Host] = {}
+        self._hosts: dict[str, Host] = {}
         self._slots = {bulk: Slots(lambda: max(192, 96 * cores)) for bulk in (False, True)}
         self.downloader = Downloader(settings, self._policy, resolver)
 
@@ -139,15 +88,20 @@ class Fetcher:
         try:
             name = staged or (printable(location, 300) if scheme.startswith("s3://") else redact(location))
             if not scheme.startswith("s3://"):
-                await self._http(location, name, turn)
-            elif staged or self._policy.allows_s3(location):
+                url = as_given(location)
+                download = partial(self.downloader.download, url, name, turn.spool)
+                await self._from_host(f"{url.raw_host}:{url.port}", name, turn, download)
+            elif staged:
                 await self._s3(location, name, turn.spool)
+            elif self._policy.allows_s3(location):
+                download = partial(self._from_bucket, location, name, turn.spool)
+                await self._from_host(f"the bucket {printable(split_uri(location)[0], 80)}", name, turn, download)
             else:
                 raise denied(name, "workers may not read that bucket or prefix")
             if item:
                 item.spent("fetch", time.perf_counter() - started)
                 item.unpark()
-            yield turn.spool.held(name)
+            yield Held(name, turn.spool.read, small=turn.spool.in_memory)
         finally:
             turn.spool.clear()
             if not turn.slow:
@@ -157,46 +111,66 @@ class Fetcher:
         async with self.open(location) as held:
             return await asyncio.to_thread(held.read)
 
-    async def _http(self, location: str, name: str, turn: _Turn) -> None:
-        url = as_given(location)
-        origin = url.raw_host, url.port
-        host = self._hosts.get(origin) or self._hosts.setdefault(origin, _Host(self._settings.host_connections))
+    async def _from_host(
+        self, origin: str, name: str, turn: _Turn, download: Callable[[Callable[[Passing], None]], Awaitable[None]]
+    ) -> None:
+        """`download` is given the function to tell of each fault that may pass."""
+        loop = asyncio.get_running_loop()
+        host = self._hosts.get(origin) or self._hosts.setdefault(origin, Host(origin, self._settings.host_connections))
         host.users += 1
-        timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, turn.park)
+        if host.idle_timer:
+            host.idle_timer.cancel()
+        timer = loop.call_later(_SLOW_SECONDS, turn.park)
         try:
-            if host.slots.is_full and 2 * host.slow >= host.limit:
-                turn.park()
-            async with host.slots:
-                turn.host = host
-                host.slow += turn.slow
-                try:
-                    if (pause := host.resume_at - time.monotonic()) > 0:
-                        await asyncio.sleep(pause)
-                    await self.downloader.download(url, name, turn.spool, host.on_fault)
-                    host.on_success()
-                finally:
-                    host.slow -= turn.slow
+            await host.acquire(name, turn.park)
+            turn.host = host
+            host.slow += turn.slow
+            try:
+                await host.wait_if_throttled()
+                await download(host.on_fault)
+                host.on_success()
+            except InferqError as error:
+                if not isinstance(error, Passing):
+                    host.on_answer()
+                raise
+            finally:
+                host.slow -= turn.slow
+                host.slots.release()
         finally:
             timer.cancel()
             host.users -= 1
-            if not host.users:
+            if not host.users and host.is_doubtful:
+                host.idle_timer = loop.call_later(_REMEMBERED_SECONDS, self._hosts.pop, origin)
+            elif not host.users:
                 del self._hosts[origin]
 
-    async def _s3(self, uri: str, name: str, spool: _Spool) -> None:
-        limit = self._settings.max_image_bytes
+    async def _from_bucket(self, uri: str, name: str, spool: Spool, on_fault: Callable[[Passing], None]) -> None:
+        """Reads a caller's own object. Its bucket is an origin like any other, unless all of S3 is at fault."""
         try:
-            stored = await self._storage.head(uri) if "/" in uri[5:].rstrip("/") else None
-            if stored is None:
-                raise InferqError("fetch_failed", f"{name} does not exist in S3.")
-            if stored.size > limit:
-                raise too_large(name, limit)
-            if stored.size > spool.room:
-                await self._storage.download(uri, spool.file())
-                spool.size = spool.file().tell()
-            else:
-                spool.write(await self._storage.get(uri) or b"")
+            await self._s3(uri, name, spool)
         except InferqError as error:
-            raise InferqError("fetch_failed", error.message) if error.code == "forbidden" else error from None
+            if error.code != "forbidden" and not isinstance(error, Unavailable):
+                raise
+            await self._storage.check_access()
+            if error.code == "forbidden":
+                raise InferqError("fetch_failed", error.message) from None
+            fault = Passing("fetch_failed", error.message)
+            fault.jobs_wait = True
+            on_fault(fault)
+            raise fault from None
+
+    async def _s3(self, uri: str, name: str, spool: Spool) -> None:
+        limit = self._settings.max_image_bytes
+        stored = await self._storage.head(uri) if "/" in uri[5:].rstrip("/") else None
+        if stored is None:
+            raise InferqError("fetch_failed", f"{name} does not exist in S3.")
+        if stored.size > limit:
+            raise too_large(name, limit)
+        if stored.size > spool.room:
+            with spool.on_disk() as file:
+                await self._storage.download(uri, file)
+        else:
+            spool.write(await self._storage.get(uri) or b"")
 
     def _file(self, uri: str) -> Held:
         path, limit = path_of(uri), self._settings.max_image_bytes
@@ -223,4 +197,7 @@ def _read_file(path: str, name: str, limit: int) -> bytes:
         with io.FileIO(path) as file:
             return file.readall()
     except OSError as error:
-        raise InferqError("fetch_failed", f"{name} cannot be read: {error.strerror}.") from None
+        if error.errno in OWN_ERRORS:
+            raise
+        kind = Passing if error.errno in _PASSING_ERRORS else InferqError
+        raise kind("fetch_failed", f"{name} cannot be read: {error.strerror}.") from None

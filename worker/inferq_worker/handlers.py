@@ -4,20 +4,24 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inferq import messages, records
-from inferq.errors import InferqError
-from inferq.jobstore.leases import Ending
+from inferq.errors import InferqError, TooNew
+from inferq.jobstore.leases import Deferral, Ending, Wait
 from inferq.messages import CallbackRequest, EmbedRequest, InferRequest, ShardRequest, UploadRequest
-from inferq.text import printable
 from inferq_worker import alike, callbacks, embed, infer, isolation
+from inferq_worker.blame import Blame, blame, explained, may_wait
 from inferq_worker.context import Context
 from inferq_worker.delivery import Abandoned, Delivery, Item, Taken
+from inferq_worker.downloads import Passing
 from inferq_worker.events import Events
+from inferq_worker.hosts import HostPaused
 
 log = logging.getLogger(__name__)
+
+_STATES = {Blame.WORKER: "unhealthy", Blame.SERVICE: "waiting"}
 
 
 class Handlers:
@@ -37,36 +41,67 @@ class Handlers:
         del self.tasks[delivery]
         delivery.close()
         if (delivery.unended or not delivery.requests) and delivery not in self.left_to_blame:
-            self._context.leases.settle(delivery.lease)
+            deferral = delivery.obstacle and _deferral(delivery, delivery.obstacle)
+            if deferral:
+                self._events.deferred(delivery, deferral.note)
+            self._context.leases.settle(deferral or delivery.lease)
 
     async def _await_model(self, delivery: Delivery) -> bool:
         """Loads the model while other models' jobs go on. Answers False if the message had better go back.
 
         During a slow load a worker takes all that is waiting for that model, which is far more than its share.
         """
-        context = self._context
+        context, models = self._context, self._context.models
+        if delivery.taken.edition != models.edition and delivery.kind in ("embed", "infer", "shard"):
+            await models.check_against_catalog(delivery.taken.edition)
         # A message that has cost workers their lives loads its model in isolation, so that the blame finds it.
-        if delivery.kind not in ("embed", "infer") or delivery.redelivered or delivery.model in context.models.served:
+        if delivery.kind not in ("embed", "infer") or delivery.redelivered or delivery.model in models.served:
             return True
-        with delivery.parked(), contextlib.suppress(InferqError):  # Each job then meets the error for itself.
-            async with context.models.using(delivery.model):
+        with delivery.parked():
+            async with models.using(delivery.model):
                 return context.backlog.wants_jobs
-        return True
 
     async def _handle(self, delivery: Delivery) -> None:
-        if not await self._await_model(delivery):
-            return
-        self._events.started(delivery)
-        if delivery.bulk:
-            failures = await self._shard(delivery)
-        elif len(delivery.requests) == 1:
-            failures = await self._job(delivery.item(*delivery.requests))
-        else:
-            groups = alike.groups(self._context, delivery)
-            grouped = {job for group in groups for job in group.jobs}
-            work = [self._job(delivery.item(each)) for each in delivery.requests if each not in grouped]
-            failures = sum(await asyncio.gather(*work, *(self._group(delivery, group) for group in groups)))
-        self._events.ended(delivery, failures)
+        try:
+            if delivery.requests and await self._await_model(delivery):
+                self._events.started(delivery)
+                self._events.ended(delivery, await (self._shard if delivery.bulk else self._jobs)(delivery))
+        except Abandoned:
+            pass
+        except Exception as cause:
+            error = explained(cause, delivery.id)
+            if may_wait(delivery, error):
+                self._wait(delivery, list(delivery.unended), error)
+            elif delivery.bulk:
+                log.error("Part %s stops its run with %s: %s", delivery.part, error.code, error)
+                self._events.failed(delivery, delivery.id, error)
+                await self._fail_run(delivery.taken, error)
+            else:
+                self._events.started(delivery)
+                items = [Item(delivery, job, counted=False) for job in delivery.unended]
+                await asyncio.gather(*(self.end(item, error) for item in items))
+                self._events.ended(delivery, len(items))
+
+    def _wait(self, delivery: Delivery, jobs: Sequence[str], error: InferqError) -> None:
+        """The message will be deferred once its other jobs are done."""
+        context, whose = self._context, blame(error)
+        if whose in _STATES:
+            context.health.fail(_STATES[whose], error.message, delivery.model)
+        elif whose is Blame.RELEASE and not delivery.obstacle and not delivery.taken.waits_since("deployment"):
+            log.warning("Leaving a message for a newer worker: %s", error)
+        if delivery.obstacle is None or whose is not Blame.ORIGIN:
+            delivery.obstacle = error
+        if not delivery.bulk:
+            context.leases.settle(Wait(delivery.lease, jobs, _note(context.name, error)))
+
+    async def _jobs(self, delivery: Delivery) -> int:
+        """Answers how many failed."""
+        if len(delivery.requests) == 1:
+            return await self._job(delivery.item(*delivery.requests))
+        groups = alike.groups(self._context, delivery)
+        grouped = {job for group in groups for job in group.jobs}
+        work = [self._job(delivery.item(each)) for each in delivery.requests if each not in grouped]
+        return sum(await asyncio.gather(*work, *(self._group(delivery, group) for group in groups)))
 
     async def _group(self, delivery: Delivery, group: alike.Group) -> int:
         """Answers how many of its jobs failed."""
@@ -84,7 +119,11 @@ class Handlers:
             result = await self._context.pipeline.process(item, lambda: self._work(item))
         except Abandoned:
             return 0
-        except InferqError as error:
+        except Exception as cause:
+            error = explained(cause, item.id)
+            if may_wait(item.delivery, error):
+                self._wait(item.delivery, [item.id], error)
+                return 0
             await self.end(item, error)
             return 1
         await self.end(item, result)
@@ -93,21 +132,15 @@ class Handlers:
         return 0
 
     async def _work(self, item: Item) -> Mapping[str, Any]:
-        context, delivery = self._context, item.delivery
-        request = _decode(delivery, item.id)
-        try:
-            if isinstance(request, EmbedRequest):
-                return await embed.run(context, item, request)
-            if isinstance(request, InferRequest):
-                return await infer.run(context, item, request)
-            if isinstance(request, CallbackRequest):
-                return await callbacks.run(context, item, request)
-            assert isinstance(request, UploadRequest)
-            return await context.publisher.run(item, request)
-        except (InferqError, Abandoned):
-            raise
-        except Exception as error:
-            raise _unexpected(error, item.id) from None
+        context, request = self._context, _decode(item.delivery, item.id)
+        if isinstance(request, EmbedRequest):
+            return await embed.run(context, item, request)
+        if isinstance(request, InferRequest):
+            return await infer.run(context, item, request)
+        if isinstance(request, CallbackRequest):
+            return await callbacks.run(context, item, request)
+        assert isinstance(request, UploadRequest)
+        return await context.publisher.run(item, request)
 
     async def end(self, item: Item, outcome: Mapping[str, Any] | InferqError) -> None:
         delivery, (state, head) = item.delivery, self._head(item, outcome)
@@ -133,6 +166,9 @@ class Handlers:
         )
 
     def _settle(self, delivery: Delivery, ending: Ending) -> asyncio.Future[bool]:
+        if ending.state == "succeeded":
+            delivery.progressed = True
+            self._context.health.succeed(delivery.model)
         counted = self._context.leases.settle(ending)
         delivery.unended.difference_update(ending.ids)
         if not delivery.unended:  # In the same script, which saves Redis an fsync.
@@ -140,22 +176,12 @@ class Handlers:
         return counted
 
     async def _shard(self, delivery: Delivery) -> int:
-        context, run = self._context, None
-        try:
-            # Imported here, since a worker that sees no bulk run can do without pyarrow.
-            shards = await asyncio.to_thread(_import_shards)
-            request = _decode(delivery, delivery.part)
-            assert isinstance(request, ShardRequest)
-            run = request.run
-            await shards.run(context, delivery, request)
-        except Abandoned:
-            pass
-        except Exception as error:
-            failure = error if isinstance(error, InferqError) else _unexpected(error, delivery.part)
-            log.error("Run %s failed with %s: %s", run, failure.code, failure)
-            self._events.failed(delivery, delivery.id, failure)
-            await self._fail_run(delivery.taken, failure)
-            return 1
+        # Imported here, since a worker that sees no bulk run can do without pyarrow.
+        shards = await asyncio.to_thread(_import_shards)
+        request = _decode(delivery, delivery.part)
+        assert isinstance(request, ShardRequest)
+        await shards.run(self._context, delivery, request)
+        self._context.health.succeed(delivery.model)
         return 0
 
     async def _fail_run(self, taken: Taken, error: InferqError) -> None:
@@ -166,9 +192,16 @@ class Handlers:
                     await context.runs.stop(run.id, attempt, "failed", error)
 
     async def refuse(self, taken: Taken, error: InferqError) -> None:
-        """Fails all that is in a message which cannot be read."""
-        log.error("Refused a message with the jobs [%s]: %s", " ".join(taken.open_jobs), error)
+        """Fails all that is in a message which cannot be read, unless a later release could read it."""
         leases = self._context.leases
+        if blame(error) is Blame.RELEASE:
+            if not taken.waits_since("deployment"):
+                log.warning("Leaving a message for a newer worker: %s", error)
+            note = _note(self._context.name, error)
+            leases.settle(Wait(taken.lease, taken.open_jobs, note))
+            await leases.settle(taken.deferral("deployment", note, taken.time))
+            return
+        log.error("Refused a message with the jobs [%s]: %s", " ".join(taken.open_jobs), error)
         state, head = records.final_head(error, finished_at=time.time(), worker=self._context.name)
         await leases.settle(Ending(taken.lease, state, taken.open_jobs, [head] * len(taken.open_jobs)))
         if taken.part:
@@ -193,6 +226,8 @@ def _import_shards() -> Any:
 def _decode(delivery: Delivery, name: str) -> messages.Request:
     try:
         return messages.decode(delivery.kind, delivery.requests[name])
+    except TooNew:
+        raise
     except Exception as error:
         raise malformed(error) from None
 
@@ -201,6 +236,18 @@ def malformed(cause: Exception) -> InferqError:
     return InferqError("bad_input", f"The job's message is malformed ({type(cause).__name__}). Submit it again.")
 
 
-def _unexpected(error: Exception, name: str) -> InferqError:
-    log.error("Job %s met an unexpected error.", name, exc_info=error, extra={"job": name})
-    return InferqError("model_failed", f"The worker met {type(error).__name__}: {printable(str(error), 500)}")
+def _note(worker: str, error: InferqError) -> str:
+    whose = blame(error)
+    if whose is Blame.WORKER:
+        return f"Handed back by {worker}. {error}"
+    return f"Left by {worker} for a newer worker. {error}" if whose is Blame.RELEASE else error.message
+
+
+def _deferral(delivery: Delivery, error: InferqError) -> Deferral:
+    taken, note = delivery.taken, _note(delivery.lease.partition("/")[0], error)
+    if not isinstance(error, Passing):
+        return taken.deferral("deployment", note, delivery.now())
+    # A part that lacks a few rows should not stay open until its run ends. One for a dead host makes way for others.
+    ahead = not isinstance(error, HostPaused)
+    deferral = taken.deferral("origin", note, delivery.now(), afresh=delivery.progressed, ahead=ahead)
+    return deferral._replace(seconds=max(deferral.seconds, error.wait or 0))

@@ -10,12 +10,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from inferq.deployment import Deployment
-from inferq.errors import InferqError
+from inferq.errors import InferqError, ModelFault, WorkerFault
 from inferq.models import fetch_file, is_whole
 from inferq.specs import ModelSpec
 from inferq_models.pipelines.python import Program, forbidden
 from inferq_models.runner import PROVIDERS, Device, OnnxRunner
 from inferq_worker.batcher import Watch
+from inferq_worker.blame import Blame, blame, explained
 from inferq_worker.served import Served, ServedGraph, lanes, memory_needed
 from inferq_worker.served_ensemble import ServedEnsemble
 from inferq_worker.served_python import Calls, ServedPython
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _UNUSED_SECONDS = 30 * 86_400
 _FINALIZE_SECONDS = 2
+_FAILURE_SECONDS = 1
 
 
 class LoadedModels:
@@ -44,6 +46,11 @@ class LoadedModels:
         self._watch = watch
         self._cache = deployment.settings.home / "cache" / "models"
         self._loading: dict[str, asyncio.Task[Served]] = {}
+        self._failures: dict[str, tuple[InferqError, float]] = {}
+        self._outdated: list[Served] = []
+        self._checking = asyncio.Lock()
+        self.edition = ""
+        """That of the catalog, when the loaded models were last compared with it."""
         self._arriving = 0
         self._calls = Calls(resolve, self.using)
         self.served: dict[str, Served] = {}
@@ -71,7 +78,32 @@ class LoadedModels:
         finally:
             self.release(model)
 
+    async def check_against_catalog(self, edition: str) -> None:
+        """Lets go of models that were removed, or whose name and version mean other weights in a new bucket."""
+        async with self._checking:
+            if edition != self.edition:
+                self._failures.clear()
+                models = dict(self.served)
+                specs = await asyncio.gather(*map(self._deployment.catalog.find, models))
+                for (ref, model), spec in zip(models.items(), specs, strict=True):
+                    if spec != model.spec and self.served.get(ref) is model:
+                        self._outdated.append(self.served.pop(ref))
+                self.edition = edition
+
     async def _load(self, ref: str) -> Served:
+        """A failure stands for a moment, so that the jobs which wait behind it do not each load the model again."""
+        failure, until = self._failures.pop(ref, (None, 0))
+        if failure is None or time.monotonic() > until:
+            try:
+                return await self._open(ref)
+            except Exception as error:
+                failure, until = explained(error, ref), time.monotonic() + _FAILURE_SECONDS
+            if blame(failure) is Blame.ITEM:
+                failure = ModelFault(failure.code, failure.message)
+        self._failures[ref] = failure, until
+        raise failure.with_traceback(None)
+
+    async def _open(self, ref: str) -> Served:
         spec = await self._resolve(ref)
         if spec.platform == "python" and not self._deployment.settings.allow_python_models:
             raise forbidden(spec.ref)
@@ -122,6 +154,9 @@ class LoadedModels:
 
     def evict(self) -> None:
         """Models in use stay even past the budget, since waiting for each other could deadlock. So does the last."""
+        for unused in [model for model in self._outdated if not model.users]:
+            self._outdated.remove(unused)
+            unused.close()
         used = self._arriving + sum(memory_needed(model.spec) for model in self.served.values())
         for ref, model in list(self.served.items())[: None if self._arriving else -1]:
             if used > self._budget and not model.users and ref not in self._loading:
@@ -142,9 +177,7 @@ class LoadedModels:
                 if not await asyncio.to_thread(is_whole, spec, name, path):
                     await fetch_file(self._deployment.storage, self._deployment.layout, spec, name, path)
         except OSError as error:
-            raise InferqError(
-                "unavailable", f"The worker cannot keep {spec.ref} in {folder}: {error.strerror}."
-            ) from None
+            raise WorkerFault(f"The worker cannot keep {spec.ref} in {folder}: {error.strerror}.") from None
         return folder / spec.name / str(spec.version) if as_triton else folder
 
     def prune_cache(self) -> None:

@@ -62,10 +62,13 @@ class Worker:
                 await self._leave_hung(overdue)
             if self._stop.is_set():
                 await self._leave_in_order()
-            broken = next((repr(task.exception()) for task in tasks if task.done()), None)
+            broken = next((task.exception() for task in tasks if task.done()), None)
+            if isinstance(broken, InferqError) and broken.code == "forbidden":
+                log.error("%s", broken)
+                await self._exit(REFUSED, None)
             silent = self._beaten - max(self._consumer.last_look or 0, self._redis_since) > _CONSUMER_SILENCE
             if broken or silent or not celery.is_alive():
-                log.error("Leaving, to be replaced: %s", broken or "Celery has stopped consuming.")
+                log.error("Leaving, to be replaced: %s", repr(broken) if broken else "Celery has stopped consuming.")
                 await self._exit(BROKEN, None)
 
     async def _pulsate(self) -> None:
@@ -102,8 +105,10 @@ class Worker:
         counts = context.stats.collect(context.models.served)
         before, self._last = self._last, (time.monotonic(), context.stats.items, context.stats.busy_seconds)
         seconds, items, busy = (now - then for now, then in zip(self._last, before, strict=True))
+        health, problem = context.health.state() if self._health == "ok" else (self._health, None)
         return assignment.report(os.getpid()).but(
-            health=self._health,
+            health=health,
+            problem=problem,
             models=tuple(context.models.served),
             holding=len(self._handlers.tasks),
             per_second=items / max(seconds, 0.1),
@@ -121,6 +126,7 @@ class Worker:
             await asyncio.to_thread(context.publisher.prune_scratch)
         while True:
             await asyncio.sleep(self._settings.lease_seconds / 5)
+            await context.jobs.slim()
             try:
                 while stale := await context.jobs.stale_staging():
                     await asyncio.gather(

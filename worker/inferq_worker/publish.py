@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
+import functools
 import json
 import os
 import shutil
@@ -14,15 +16,19 @@ from pathlib import Path
 from typing import Any
 
 from inferq.deployment import DEFAULT_REF, DEFAULT_UPLOAD, Deployment
-from inferq.errors import InferqError
+from inferq.errors import InferqError, TooNew, WorkerFault
 from inferq.messages import UploadRequest
 from inferq.specs import DEFAULT_MODEL, check_name
-from inferq.storage.s3 import Missing
+from inferq.storage.failures import Missing
 from inferq.text import printable
+from inferq.uploads import UploadOptions
 from inferq_models.draft import Prepared
+from inferq_worker.blame import may_wait
 from inferq_worker.commit import commit
-from inferq_worker.delivery import Abandoned, Item
+from inferq_worker.delivery import Item
 from inferq_worker.lifeline import tied
+
+_BAD_NAME = (errno.ENAMETOOLONG, errno.EEXIST, errno.EISDIR, errno.ENOTDIR)
 
 
 class Publisher:
@@ -36,14 +42,13 @@ class Publisher:
         deployment = self._deployment
         staging = deployment.layout.staging(item.id)
 
-        async def check_held() -> None:
-            if not await deployment.leases.holds(item.delivery.lease, item.id):
-                raise Abandoned
-
+        check_held = functools.partial(item.delivery.check, item.id)
         item.park()
         try:
             refs = await self._add(request, item.id, check_held)
-        except InferqError:
+        except InferqError as error:
+            if may_wait(item.delivery, error):
+                raise
             # An earlier try may have committed, and removed the staged files, just before its worker was lost.
             refs = [spec.ref for spec in (await deployment.catalog.contents())[0] if spec.job == item.id]
             if not refs:
@@ -64,6 +69,8 @@ class Publisher:
         await self._add(DEFAULT_UPLOAD, DEFAULT_MODEL, check_absent)
 
     async def _add(self, request: UploadRequest, owner: str, check: Callable[[], Awaitable[None]]) -> list[str]:
+        if unknown := sorted(request.options.keys() - UploadOptions.model_fields.keys()):
+            raise TooNew(f"The upload has the option {unknown[0]!r}, which this inferq does not know.")
         async with self._one_at_a_time, self._workspace() as folder:
             await check()
             await self._download(request, owner, folder / "staging")
@@ -79,7 +86,7 @@ class Publisher:
             finally:
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         except OSError as error:
-            raise InferqError("unavailable", f"The worker cannot work in {self._scratch}: {error.strerror}.") from None
+            raise WorkerFault(f"The worker cannot work in {self._scratch}: {error.strerror}.") from None
 
     def prune_scratch(self) -> None:
         """Removes what killed workers left."""
@@ -93,12 +100,18 @@ class Publisher:
             path = folder / name
             if not path.resolve().is_relative_to(folder.resolve()):
                 raise InferqError("bad_model", f"The file {printable(name, 200)} lies outside the model's folder.")
-            path.parent.mkdir(parents=True, exist_ok=True)
             try:
+                path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:
                     await self._deployment.storage.download(self._deployment.layout.staging(owner) + name, file)
             except Missing:
                 raise InferqError("bad_model", "The staged files are gone. Upload the model again.") from None
+            except OSError as error:
+                if error.errno not in _BAD_NAME:
+                    raise
+                raise InferqError(
+                    "bad_model", f"{printable(name, 200)} cannot name a file: {error.strerror}."
+                ) from None
 
     async def _catalog(self) -> dict[str, Any]:
         """Every version, under all that means it now."""
@@ -141,11 +154,14 @@ class Publisher:
         finally:
             if process.returncode is None:
                 process.kill()
+        if status == os.EX_TEMPFAIL:
+            raise WorkerFault(f"The worker cannot write to {self._scratch}. Is its disk full?")
         if status:
             cause = signal.Signals(-status).name if status < 0 else f"status {status}"
             last = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
             raise InferqError("bad_model", f"Checking the model ended its process with {cause}. {printable(last, 500)}")
         result = json.loads((folder / "out" / "result.json").read_text())
         if "error" in result:
-            raise InferqError(result["error"]["code"], result["error"]["message"])
+            code, message = result["error"]["code"], result["error"]["message"]
+            raise WorkerFault(message) if code == "unavailable" else InferqError(code, message)
         return [Prepared.model_validate(each) for each in result["models"]]

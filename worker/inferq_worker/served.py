@@ -1,7 +1,6 @@
 """A loaded model behind its batcher."""
 
 import abc
-import functools
 import itertools
 import math
 import time
@@ -61,7 +60,7 @@ class Served(abc.ABC):
 
     def __init__(self, spec: ModelSpec, folder: Path, cores: int) -> None:
         self.spec = spec
-        self.folder = folder
+        self.labels = {each.name: _lines(folder / each.labels) for each in spec.outputs if each.labels}
         self.users = 0
         self.loaded_at = time.time()
         self._cores = cores
@@ -96,12 +95,9 @@ class Served(abc.ABC):
     def _rows_of(self, inputs: Tensors) -> int:
         return len(next(iter(inputs.values()))) if self.spec.max_batch and inputs else 1
 
-    @functools.cached_property
-    def labels(self) -> dict[str, list[str]]:
-        named = {spec.name: self.folder / spec.labels for spec in self.spec.outputs if spec.labels}
-        return {
-            name: path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n") for name, path in named.items()
-        }
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8-sig", errors="replace").removesuffix("\n").split("\n")
 
 
 class ServedGraph(Served):

@@ -15,6 +15,7 @@ from inferq.specs import ModelSpec
 from inferq.tensors import Tensors
 from inferq_models.pipelines.python import Instance, Program, Request
 from inferq_worker.batcher import Batcher, Shape, Watch
+from inferq_worker.blame import may_wait
 from inferq_worker.delivery import Item
 from inferq_worker.served import Served
 
@@ -122,17 +123,25 @@ class ServedPython(Served):
         # Triton's API does not say which request a call serves, so all run under the first one's item.
         item = batch[0][0]
         pinned: dict[str, str] = {}
+        obstacles: list[InferqError] = []
 
         async def call(ref: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
             _caller.set(self.spec.ref)
-            if ref not in pinned:
-                pinned.setdefault(ref, (await self._calls.resolve(ref)).ref)
-            async with self._calls.using(pinned[ref]) as model:
-                tensors.check_outputs(model.spec, outputs, 0)
-                return await model.run(item, tensors.check_inputs(model.spec, inputs), outputs)
+            try:
+                if ref not in pinned:
+                    pinned.setdefault(ref, (await self._calls.resolve(ref)).ref)
+                async with self._calls.using(pinned[ref]) as model:
+                    tensors.check_outputs(model.spec, outputs, 0)
+                    return await model.run(item, tensors.check_inputs(model.spec, inputs), outputs)
+            except InferqError as error:
+                if may_wait(item.delivery, error):
+                    obstacles.append(error)
+                raise
 
         instance: Instance = self._local.instance
-        return instance.execute(
+        answers = instance.execute(
             [request for _, request in batch],
             lambda *arguments: asyncio.run_coroutine_threadsafe(call(*arguments), self._loop).result(),
         )
+        # Whatever the model's code made of a call that failed for a passing cause, its jobs are tried again.
+        return [obstacles[0]] * len(batch) if obstacles else answers

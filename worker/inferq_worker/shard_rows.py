@@ -7,20 +7,23 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, ModelFault
 from inferq.messages import ShardRequest
 from inferq.runs.parts import Checkpoint, ShardInput, Task
 from inferq.runs.state import Effort, Failure
 from inferq.text import printable
 from inferq_worker.backlog import ShardLoad
+from inferq_worker.blame import Blame, blame, explained, may_wait
 from inferq_worker.context import Context
 from inferq_worker.delivery import Abandoned, Delivery, Item
+from inferq_worker.hosts import HostPaused
 from inferq_worker.pipeline import Held, Remote
 
 _TICK_SECONDS = 0.25
 _CHECK_SECONDS = 1.0
 _SAVE_SECONDS = 5.0
 _LAST_SAVE_SECONDS = 2.0
+_MODEL_FAILURES = 8
 
 
 class ShardRows:
@@ -45,12 +48,17 @@ class ShardRows:
         self._fresh = Checkpoint(request.attempt)
         self._pending: dict[int, Item] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._computed = 0
+        self._obstacles: list[InferqError] = []
+        self._known = self._computed = self._model_failures = 0
         self._started = time.time()
 
     async def embed(self, earlier: Checkpoint, pack: int) -> Checkpoint:
-        """An outcome for every row. `pack` is the descriptor of the shard's pack."""
+        """An outcome for every row. `pack` is the descriptor of the shard's pack.
+
+        If some rows must wait for their origin, the others are saved, and the fault of one is raised.
+        """
         self._fresh, known = earlier, earlier.rows
+        self._known = len(known)
         work = []
         for row, task in enumerate(self._shard.tasks, self._shard.first):
             if task.code:
@@ -69,7 +77,12 @@ class ShardRows:
                     each.cancel()
                 # Its outcome is of no more use, but must count as seen.
                 everything.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if self._obstacles:
+            await self._save()
+            raise max(self._obstacles, key=lambda error: isinstance(error, HostPaused))
         outcomes = await self._gathered()
+        if not outcomes.vectors and self._model_failures >= _MODEL_FAILURES:
+            self._blame_model(outcomes)
         if len(outcomes.rows) < len(self._shard.tasks):
             raise Abandoned  # A worker that had lost this shard replaced the checkpoint with its own.
         return outcomes
@@ -78,7 +91,7 @@ class ShardRows:
     async def saved_if_stopped(self) -> AsyncIterator[None]:
         try:
             yield
-        except (asyncio.CancelledError, Abandoned):
+        except (asyncio.CancelledError, Exception):
             with contextlib.suppress(TimeoutError, InferqError):
                 await asyncio.wait_for(self._save(), _LAST_SAVE_SECONDS)
             raise
@@ -93,14 +106,30 @@ class ShardRows:
         try:
             vector = await self._context.pipeline.embed(item, image, self._request.output)
             self._fresh.vectors[row] = vector
-        except InferqError as error:
-            if error.code in ("unknown_model", "bad_model"):
-                raise  # It would be the same for every row of the run.
+            self._delivery.progressed = True
+        except Abandoned:
+            raise
+        except Exception as cause:
+            error = explained(cause, self._delivery.part)
+            if blame(error) not in (Blame.ITEM, Blame.ORIGIN):
+                raise error from None  # It would be the same for the other rows.
+            if may_wait(self._delivery, error):
+                self._obstacles.append(error)
+                del self._pending[row]
+                return
+            self._model_failures += error.code == "model_failed"
             self._fresh.failures[row] = Failure(task.source, row, error.code, error.message)
         del self._pending[row]
         self._computed += 1
         for stage, seconds in item.timings.items():
             self._seconds[stage] += seconds
+
+    def _blame_model(self, outcomes: Checkpoint) -> None:
+        """A model that fails on every picture that inferq prepared for it is at fault, not the pictures."""
+        model = self._context.models.served.get(self._delivery.model)
+        if model and model.spec.image and model.spec.image.preprocess:
+            example = next(each for each in outcomes.failures.values() if each.code == "model_failed")
+            raise ModelFault("model_failed", f"The model failed on {self._model_failures} images. {example.message}")
 
     async def _watch(self, everything: "asyncio.Future[list[None]]") -> None:
         request, rows = self._request, len(self._shard.tasks)
@@ -118,12 +147,14 @@ class ShardRows:
             ):
                 await self._save()
                 saved = time.monotonic()
+            if stalled:
+                self._lighten()
         everything.result()
 
     async def _save(self) -> None:
         """Moves the finished rows from memory to the checkpoint."""
         moved = self._fresh.rows
-        if not moved:
+        if not moved or (len(moved) == self._known and not self.has_saved):  # The checkpoint has these already.
             return
         outcomes = await self._gathered()
         await self._context.storage.put(self.checkpoint, await asyncio.to_thread(outcomes.encode, self._shard))
@@ -133,11 +164,16 @@ class ShardRows:
             self._fresh.failures.pop(row, None)
         request = self._request
         await self._context.runs.step("saved", request.run, request.attempt, part=request.part, rows=len(outcomes.rows))
+        self._lighten()
+
+    def _lighten(self) -> None:
+        """Leaves room for other shards, as far as this one has no work to lose."""
         at_stake = len(self._pending)
-        if 4 * at_stake <= len(self._shard.tasks):
-            # A few stragglers have no work to lose. They keep some weight, which bounds how many pile up.
+        if 3 * at_stake <= len(self._shard.tasks):
+            # A few stragglers keep some weight, which bounds how many pile up.
             at_stake = at_stake // 4 + 4
-        self._load.saved(max(0, self._load.unsaved - at_stake - len(self._fresh.rows)))
+        unsaved = len(self._fresh.rows) - (0 if self.has_saved else self._known)
+        self._load.saved(max(0, self._load.unsaved - at_stake - unsaved))
 
     async def _gathered(self) -> Checkpoint:
         data = await self._context.storage.get(self.checkpoint) if self.has_saved else None

@@ -63,7 +63,10 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
         """Sends the wait for a bell and, behind it, the take, which Redis runs the moment that the wait ends."""
         intake, code, connection = self._intake, script("take"), self.client.connection
         room = intake.room()._asdict()
-        bells = [f"worker:{intake.name}", *(f"{kind}:{pool}" for kind in room if room[kind] for pool in intake.pools)]
+        bells = [
+            f"worker:{intake.name}",
+            *(f"{kind}:{pool}" for kind in ("jobs", "shards") if room[kind] for pool in intake.pools),
+        ]
         packed = arguments(
             lease=f"{intake.name}/{os.urandom(8).hex()}-",
             pools=intake.pools,
@@ -81,7 +84,7 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
         connection = self.client.connection
         try:
             connection.read_response()
-            now, leased = connection.read_response()
+            now, edition, leased = connection.read_response()
         except exceptions.ResponseError as error:
             # A master that became a replica says so only in its replies. Connecting again finds the new one.
             connection.disconnect()
@@ -91,11 +94,10 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
             raise
         finally:
             self._in_poll = None
-        for lease, pool, text, jobs, part in leased:
-            names = jobs.decode(errors="replace").split()
-            self._hand_over(
-                Taken(lease.decode(), float(now), names, part.decode(errors="replace"), len(text)), pool, text
-            )
+        for lease, pool, text, *headers in leased:
+            jobs, part, history = (each.decode(errors="replace") for each in headers)
+            taken = Taken(lease.decode(), float(now), jobs.split(), part, len(text), history.split(), edition.decode())
+            self._hand_over(taken, pool, text)
         if leased:
             time.sleep(_HEAD_START)
         return True

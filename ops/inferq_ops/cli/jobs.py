@@ -10,9 +10,10 @@ from inferq_ops.cli.options import Json
 if TYPE_CHECKING:
     from inferq.records import JobStatus, State
 
-app = typer.Typer(help="List, follow, cancel and retry jobs.", no_args_is_help=True)
+app = typer.Typer(help="List, follow, cancel, retry and purge jobs.", no_args_is_help=True)
 
 States = StrEnum("States", ["queued", "running", "succeeded", "failed", "cancelled"])
+Ended = StrEnum("Ended", ["succeeded", "failed", "cancelled"])
 Ids = Annotated[list[str], typer.Argument(help="Job ids.", metavar="ID...")]
 
 
@@ -24,7 +25,7 @@ def _print(statuses: "list[JobStatus]", as_json: bool) -> None:
     rows = [
         (
             *(each.id, each.state, each.kind, each.model, common.show_time(each.submitted_at)),
-            f"{each.error.code}: {each.error}" if each.error else each.uri or each.source,
+            f"{each.error.code}: {each.error}" if each.error else each.note or each.uri or each.source,
         )
         for each in statuses
     ]
@@ -143,3 +144,25 @@ def retry(
     elif retried:
         common.print_table(("ID", "RETRY OF"), [(new, old) for old, new in retried.items()])
     raise typer.Exit(0 if not refused else 3 if retried else 1)
+
+
+@app.command()
+def purge(
+    state: Annotated[list[Ended] | None, typer.Option(help="Only jobs in this state. May be repeated.")] = None,
+    older_than: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Only jobs that ended so long ago.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Drop the records of finished jobs, and their tensor outputs, to free Redis. Embeddings in S3 stay."""
+    from inferq_ops.cli import common
+
+    async def call() -> dict[str, int]:
+        async with common.connected(workers=False) as q:
+            purge = q.deployment.jobs.purge
+            return {
+                each.value: await purge(cast("State", each.value), older_than) for each in dict.fromkeys(state or Ended)
+            }
+
+    counts = common.run(call())
+    if as_json:
+        return common.print_json(counts)
+    return common.out.print(f"Purged {', '.join(f'{count:,} {name}' for name, count in counts.items())}.")

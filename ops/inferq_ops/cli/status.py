@@ -13,16 +13,19 @@ if TYPE_CHECKING:
 async def _gather(deployment: "Deployment") -> dict[str, Any]:
     import dataclasses
 
+    from inferq_ops import obstacles
+
     workers = await deployment.leases.workers()
     return {
         "queue": dataclasses.asdict(await deployment.jobs.counts()),
         "workers": [worker.model_dump(mode="json", exclude={"counts", "output_allow"}) for worker in workers],
         "runs": [run.as_json() for run in await deployment.runs.latest(20)],
+        "obstacles": await obstacles.find(deployment),
     }
 
 
 def _print(state: dict[str, Any]) -> None:
-    from inferq.text import size
+    from inferq.text import printable, size
     from inferq_ops.cli import common
 
     queue, say = state["queue"], common.out.print
@@ -54,11 +57,19 @@ def _print(state: dict[str, Any]) -> None:
         common.print_table(
             [name.upper() for name in columns], [[run[name] for name in columns] for run in state["runs"]]
         )
+    problems = [
+        f"{each['name']} is {each['health']}: {each['problem']}" for each in state["workers"] if each["problem"]
+    ]
+    problems += [f"Run {run['id']} waits: {run['note']}" for run in state["runs"] if run["note"]]
+    if lines := [*state["obstacles"], *problems]:
+        say("\n" + "\n".join(map(printable, lines)))
 
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show it again every two seconds.")] = False,
-    check: Annotated[bool, typer.Option("--check", help="Exit 1 unless this host has workers, all healthy.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 1 unless this host has workers, all healthy, and work can move.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show the queue, the workers and the runs."""
@@ -78,8 +89,9 @@ def status(
                     return state
                 await asyncio.sleep(2)
 
-    here = [each for each in common.run(call())["workers"] if each["name"].endswith(f"@{socket.gethostname()}")]
-    raise typer.Exit(check and {each["health"] for each in here} != {"ok"})
+    state = common.run(call())
+    here = {each["health"] for each in state["workers"] if each["name"].endswith(f"@{socket.gethostname()}")}
+    raise typer.Exit(check and (here != {"ok"} or bool(state["obstacles"])))
 
 
 def doctor(as_json: Json = False) -> None:

@@ -1,5 +1,6 @@
 """Reads, lists, cancels and forgets jobs."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,6 +54,21 @@ class JobStore:
 
     async def _forget(self, ids: list[str]) -> list[bool]:
         return list(map(bool, await self._link.run("forget", ids=ids)))
+
+    async def purge(self, state: State, older_than: float) -> int:
+        """Forgets the jobs that ended in a state at least so many seconds ago. Answers how many."""
+        latest_expiry, count = await self.stamp() / 1e6 - older_than + self._seconds, 0
+        # A worker may keep records for longer than this client would, and with no age given those go too.
+        bound = latest_expiry if older_than else "+inf"
+        for _ in range(0, await self._link.do("ZCOUNT", keys.ENDED + state, "-inf", bound), _PAGE):
+            ids = await self._link.do("ZRANGEBYSCORE", keys.ENDED + state, "-inf", bound, "LIMIT", 0, _PAGE)
+            count += sum(await self._forget([each.decode() for each in ids]))
+        return count
+
+    async def slim(self) -> None:
+        """If Redis is filling up, drops records' copies of what is also in S3."""
+        while await self._link.run("slim", share=self._link.settings.max_redis_share):
+            await asyncio.sleep(0.01)
 
     async def request_of(self, job_id: str) -> bytes | None:
         request: bytes | None = await self._link.do("GET", keys.REQUEST + job_id)

@@ -11,6 +11,10 @@ NEEDS = "inferq:needs"  # hash: NAME:VERSION -> open jobs that need it
 NEWS = "inferq:news:"  # + the first 8 characters of job ids: channel with the id and record of each that ends, as lines
 CALLBACKS = "inferq:callbacks"  # hash: open job -> the callback job to queue when it ends
 STAGED = "inferq:staged"  # sorted set: jobs and runs with a staging folder in S3, by when to look at it again
+SLIMMED = "inferq:slimmed"  # the score in ENDED up to which records have lost their copies of embeddings
+
+WRITERS = "inferq:writers:"  # + a hash of a key's URI: hash of the writes to it that began and have not ended -> when
+DELETED = "inferq:deleted"  # sorted set: the hashes of deleted keys, by the stamp of the delete
 
 QUEUE = "inferq."  # + pool: list of Celery messages with jobs
 POOLS = "inferq:pools"  # set: the pools whose queue may have messages
@@ -21,6 +25,8 @@ IDLE = "inferq:idle:"  # + pool: for a moment, the worker that last ran out of w
 
 LEASE = "inferq:lease:"  # + lease: hash with a message that a worker holds, and where it came from
 LEASES = "inferq:leases"  # sorted set: leases, by deadline
+DEFERRAL = "inferq:deferral:"  # + the lease that it was under: hash with a message that is set aside, and why
+DEFERRED = "inferq:deferred"  # sorted set: those messages, by when they go back to their queue
 PRIVATE = "inferq:private"  # sorted set: pools that belong to one command, by when they count as abandoned
 
 WORKERS = "inferq:workers"  # sorted set: worker names, by when they count as gone
@@ -30,8 +36,10 @@ RUNS = "inferq:runs"  # sorted set: runs, by time of start
 RUN = "inferq:run:"  # + run id: hash with its state and counts
 ACTIVE = "inferq:active"  # sorted set: unfinished runs, by when they count as abandoned by their client
 PARTS = "inferq:parts:"  # + attempt: set of parts that are queued or being worked on
+RUN_NOTE = "inferq:run-note:"  # + attempt: for a while, why some of it waits
 FINISHED = "inferq:finished:"  # + run id: list of the parts that this attempt finished
 
 CATALOG = "inferq:catalog"  # hash, a cache of S3: NAME or NAME:VERSION -> its spec, ALIAS -> "@" + its target
+EDITION = "#edition"  # the field of CATALOG that changes whenever the others do
 UNLOADED = "inferq:unloaded"  # set: the NAME:VERSIONs that a Triton client has unloaded
 CATALOG_LOCK = "inferq:catalog-lock"  # who is changing the models in S3

@@ -11,6 +11,8 @@ from inferq.settings import DEFAULT_POOL, PRIVATE_POOL
 from inferq.specs import Frozen
 
 Fate = Literal["crash", "hang"]
+Cause = Literal["origin", "deployment"]
+"""Where the fault lies for which a message waits."""
 
 
 class ModelCounts(Frozen):
@@ -41,6 +43,17 @@ class WorkerReport(Frozen):
     counts: dict[str, ModelCounts] = {}
 
 
+def unserved(pool: str, workers: Sequence[WorkerReport]) -> str | None:
+    """Why no worker will take a pool's work now, if none will."""
+    own = [worker for worker in workers if pool in worker.pools]
+    if any(worker.health == "ok" for worker in own):
+        return None
+    if problem := next((worker.problem for worker in own if worker.problem), None):
+        return f"No healthy worker serves the pool {pool}. {problem}"
+    option = "" if pool == DEFAULT_POOL else f" --pool {pool}"
+    return f"No live worker serves the pool {pool}. Start one with `inferq worker{option}`."
+
+
 class Ending(NamedTuple):
     """Jobs that end in one state, each with its own head. A lone one may keep its `request`, for a retry."""
 
@@ -51,24 +64,47 @@ class Ending(NamedTuple):
     request: bytes | None = None
 
 
+class Wait(NamedTuple):
+    """Jobs that count as queued again, with a `note` that says why, while their message is still held."""
+
+    lease: str
+    ids: Sequence[str]
+    note: str
+
+
+class Deferral(NamedTuple):
+    """Ends a lease, and keeps its message aside for `seconds`. It then goes `ahead` of the queue, or behind it."""
+
+    lease: str
+    seconds: float
+    ahead: bool
+    cause: Cause
+    since: float
+    note: str
+
+
 class Leases:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._settings = link.settings
         self.settle = Coalescer(self._settle)
-        """Ends jobs (answering whether any counted), or, given its name, a lease."""
+        """Ends jobs (answering whether any counted), notes waits, and ends leases, given by name or by a Deferral."""
         self.is_idle: Callable[[], bool] = lambda: False
         """Whether the worker has nothing in hand, so that the next message had best be its own."""
         self._holds: Coalescer[dict[str, str | None], int] = Coalescer(lambda asked: link.run("holds", asked=asked))
 
-    async def _settle(self, items: list[Ending | str]) -> list[bool]:
-        endings = [item._asdict() for item in items if isinstance(item, Ending)]
-        leases = [item for item in items if isinstance(item, str)]
+    async def _settle(self, items: list[Ending | Wait | Deferral | str]) -> list[bool]:
         closed = await self._link.run(
-            "settle", endings=endings, leases=leases, idle=self.is_idle(), seconds=self._settings.record_seconds
+            "settle",
+            endings=[item._asdict() for item in items if isinstance(item, Ending)],
+            waits=[item._asdict() for item in items if isinstance(item, Wait)],
+            deferrals=[item._asdict() for item in items if isinstance(item, Deferral)],
+            leases=[item for item in items if isinstance(item, str)],
+            idle=self.is_idle(),
+            seconds=self._settings.record_seconds,
         )
         counts = iter(closed)
-        return [isinstance(item, str) or bool(next(counts)) for item in items]
+        return [not isinstance(item, Ending) or bool(next(counts)) for item in items]
 
     async def holds(self, lease: str, work: str, alone: str | None = None) -> bool:
         """Whether the lease stands and the job or part `work` is open. `alone` names what now runs by itself."""
@@ -98,6 +134,14 @@ class Leases:
     async def dismiss(self, worker: str, fate: Fate | None) -> None:
         """Puts back all that a worker holds."""
         await self._link.run("vouch", worker=worker, fate=fate)
+
+    async def deferred(self) -> list[tuple[Cause, str]]:
+        """The cause and the note of messages that are set aside."""
+        return [(cause.decode(), note.decode()) for cause, note in await self._link.run("deferred")]
+
+    async def worker(self, name: str) -> WorkerReport | None:
+        report = await self._link.do("GET", keys.WORKER + name)
+        return WorkerReport.model_validate_json(report) if report else None
 
     async def wake(self, worker: str) -> None:
         await self._link.run("ring", bell=f"worker:{worker}")

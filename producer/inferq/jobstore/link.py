@@ -17,7 +17,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from inferq.backoff import Backoff
-from inferq.errors import InferqError
+from inferq.errors import InferqError, Unavailable
 from inferq.jobstore import keys
 from inferq.settings import Settings
 from inferq.text import redact
@@ -27,6 +27,18 @@ T = TypeVar("T")
 SOCKET_SECONDS = 4
 _PASSING = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError)
 _PASSING_REPLIES = ("MISCONF", "NOREPLICAS", "BUSY", "MASTERDOWN", "Link with MASTER", "Can't run script with write")
+_TOUCH = f"#!lua flags=allow-oom\nredis.call('SET', '{keys.BELL}replica', '', 'PX', 1000)"
+RIGHTS = "~* &* +@all -@dangerous +info"
+"""An ACL rule that is enough for every part of inferq."""
+# One command for each way in which an ACL commonly falls short.
+_NEEDED = (
+    ("INFO",),
+    ("TIME",),
+    ("WAIT", "1", "1"),
+    ("SUBSCRIBE", keys.NEWS + "*"),
+    *(("PUBLISH", channel + "*", "") for channel in (keys.NEWS, keys.RECORD)),
+    *(("SET", key + "*", "") for key in (keys.RECORD, keys.QUEUE, keys.LEASE)),
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,11 @@ def script(name: str) -> Script:
     folder = Path(__file__).with_name("lua")
     names = "".join(f"local {key} = {value!r}\n" for key, value in vars(keys).items() if key.isupper())
     # A full Redis must still drain, so scripts may write past the limit. Those that add work check it themselves.
-    text = f"#!lua flags=allow-oom\n{names}{(folder / 'common.lua').read_text()}{(folder / f'{name}.lua').read_text()}"
+    text = (
+        f"#!lua flags=allow-oom\n{names}{(folder / 'common.lua').read_text()}"
+        f"local function main()\n{(folder / f'{name}.lua').read_text()}end\n"
+        "if a.durable then return {main(), has_replica()} end\nreturn main()"
+    )
     return Script(text, hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest())
 
 
@@ -81,26 +97,35 @@ class Link:
     def __init__(self, settings: Settings, patience: float) -> None:
         self.settings = settings
         self.redis = connect(settings)
-        self._replicated = (settings.redis_url or "").startswith("sentinel://")
+        self.database = int(self.redis.connection_pool.connection_kwargs.get("db") or 0)
+        self.unchecked_rights: tuple[tuple[str, ...], ...] = _NEEDED
+        """The commands that the next script makes sure of before it does anything."""
+        # A master that Sentinel watches can be replaced at any time, so there a replica is a must.
+        self._needs_replica = self._has_replica = (settings.redis_url or "").startswith("sentinel://")
         self._backoff = Backoff(patience, 0.02, 0.5)
 
     async def do(self, *command: object) -> Any:
         return await self._retrying(lambda: self.redis.execute_command(*command))  # type: ignore[no-untyped-call]
 
     async def run(self, script_name: str, /, *, durable: bool = False, **values: object) -> Any:
-        """Runs a script. Under Sentinel a `durable` one returns only once a replica has its writes."""
-        code, packed = script(script_name), arguments(**values)
+        """Runs a script. Where Redis has a replica, a `durable` one returns only once that has its writes."""
+        code, packed = script(script_name), arguments(durable=durable, rights=self.unchecked_rights, **values)
 
         async def send(*command: object) -> Any:
-            if not (durable and self._replicated):
+            if not durable:
                 return await self.redis.execute_command(*command)  # type: ignore[no-untyped-call]
+            if not self._has_replica:
+                answer, self._has_replica = await self.redis.execute_command(*command)  # type: ignore[no-untyped-call]
+                if not self._has_replica:
+                    return answer
             pipe = self.redis.pipeline(transaction=False)
             pipe.execute_command(*command)
             # WAIT covers only this connection's writes, and a repeated script makes none.
-            pipe.set(f"{keys.BELL}replica", "", px=1000)
+            pipe.eval(_TOUCH, 0)
             pipe.wait(1, 1500)
-            answer, _, replicas = await pipe.execute()
-            if not replicas:
+            (answer, has_replica), _, confirmations = await pipe.execute()
+            self._has_replica = self._needs_replica or has_replica
+            if self._has_replica and not confirmations:
                 raise exceptions.ConnectionError("no replica confirmed the write")
             return answer
 
@@ -110,7 +135,9 @@ class Link:
             except exceptions.NoScriptError:
                 return await send("EVAL", code.text, 0, packed)
 
-        return await self._retrying(attempt)
+        answer = await self._retrying(attempt)
+        self.unchecked_rights = ()
+        return answer
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         started, tries, task = time.monotonic(), 0, asyncio.current_task()
@@ -122,18 +149,30 @@ class Link:
                 if task and task.cancelling() > cancels:  # Asking a sentinel still can.
                     raise asyncio.CancelledError
                 return answer
+            except exceptions.NoPermissionError as error:
+                raise self._forbidden(error) from None
             except exceptions.AuthenticationError as error:
                 raise self._unavailable(error) from None
             except (*_PASSING, exceptions.ResponseError) as error:
+                if "ACL failure in script" in str(error):
+                    raise self._forbidden(error) from None
                 if not isinstance(error, _PASSING) and not any(reply in str(error) for reply in _PASSING_REPLIES):
                     raise self._unavailable(error) from None
                 if isinstance(error, exceptions.ResponseError):
                     await self.redis.connection_pool.disconnect(inuse_connections=False)
                 await self._backoff.pause(self._unavailable(error), started, tries := tries + 1)
 
+    @property
+    def _where(self) -> str:
+        return ";".join(map(redact, (self.settings.redis_url or "").split(";")))
+
     def _unavailable(self, cause: Exception) -> InferqError:
-        where = ";".join(map(redact, (self.settings.redis_url or "").split(";")))
-        return InferqError("unavailable", f"Redis at {where} is unavailable: {str(cause).rstrip('.') or 'no answer'}.")
+        return Unavailable(f"Redis at {self._where} is unavailable: {str(cause).rstrip('.') or 'no answer'}.")
+
+    def _forbidden(self, cause: Exception) -> InferqError:
+        return InferqError(
+            "forbidden", f"Redis at {self._where} refuses: {str(cause).strip()}. Give the user the rights {RIGHTS}"
+        )
 
     async def close(self) -> None:
         await self.redis.aclose()

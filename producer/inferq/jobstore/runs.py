@@ -19,7 +19,8 @@ CLIENT_PATIENCE = 20.0
 class Progress:
     """Where a run stands. `rows` grows until `planned`; `resumed` rows were finished by earlier attempts.
 
-    `saved` rows are finished too, but not yet `done`: their parts wait for a few slow ones.
+    `saved` rows are finished too, but not yet `done`: their parts wait for a few slow ones. `note` says why
+    some of the run waits.
     """
 
     id: str
@@ -37,6 +38,7 @@ class Progress:
     started_at: float
     finished_at: float | None
     error: InferqError | None
+    note: str | None = None
 
     @property
     def done(self) -> int:
@@ -94,7 +96,9 @@ class RunStore:
         if not found:
             raise InferqError("unknown_job", f"There is no run {printable(run, 80)}. Its record may have expired.")
         fields: dict[str, Any] = {name.decode(): value.decode() for name, value in found.items()}
+        note = await self._link.do("GET", keys.RUN_NOTE + fields["attempt"]) if fields["state"] == "running" else None
         return Progress(
+            note=note and note.decode(),
             id=run,
             planned="planned" in fields,
             saved=sum(int(value) for name, value in fields.items() if name.startswith("saved:")),

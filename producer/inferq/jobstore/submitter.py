@@ -91,19 +91,19 @@ class Submitter:
             max_jobs=settings.max_queued_jobs,
             share=settings.max_redis_share,
         )
-        full = await self.full() if b"full" in answers else None
+        full = {answer: await self._full(answer) for answer in (b"memory", b"jobs") if answer in answers}
         refused = {
             id(draft): error
             for share, answer in zip(shares, answers, strict=True)
-            if (error := full if answer == b"full" else _refusal(share[0], answer))
+            if (error := full.get(answer) or _refusal(share[0], answer))
             for draft in share
         }
         return [list(map(refused.get, map(id, drafts))) for drafts in calls]
 
-    async def full(self) -> InferqError:
+    async def _full(self, limit: bytes) -> InferqError:
         settings, counts = self._link.settings, await self._jobs.counts()
         ended = sum(counts.ended.values())
-        if not counts.redis_limit or counts.redis_bytes < 0.95 * settings.max_redis_share * counts.redis_limit:
+        if limit == b"jobs":
             return InferqError(
                 "queue_full",
                 f"The queue holds {counts.open_jobs:,} unfinished jobs and takes {settings.max_queued_jobs:,} "
@@ -112,7 +112,7 @@ class Submitter:
         if counts.open_jobs + ended < 100:
             remedy = "Most of it is other programs' data: remove that"
         elif ended > counts.open_jobs:
-            remedy = "Lower INFERQ_RECORD_SECONDS, forget() jobs once read"
+            remedy = "Run `inferq jobs purge`, lower INFERQ_RECORD_SECONDS"
         else:
             remedy = "Add workers, submit again later"
         return InferqError(

@@ -1,19 +1,20 @@
 """S3 through boto3, which runs in threads and is safe across a fork."""
 
 import asyncio
+import os
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from inferq.backoff import Backoff
-from inferq.errors import InferqError
+from inferq.errors import Unavailable
 from inferq.settings import Settings
+from inferq.storage.failures import Missing, Superseded, failure
 from inferq.storage.layout import split_uri
-from inferq.text import printable
 
 if TYPE_CHECKING:
     import boto3
@@ -36,26 +37,6 @@ class Stored:
     stamp: int = 0
 
 
-class Missing(InferqError):
-    """There is no such object, or no such bucket."""
-
-
-class Superseded(InferqError):
-    """A conditional write found something other than it expected."""
-
-
-def failure(uri: str, status: int | None, cause: str) -> InferqError:
-    """The error for a request that got this HTTP status, or none."""
-    shown = printable(uri, 300)
-    if status == 404:
-        return Missing("fetch_failed", f"{shown} does not exist in S3, or its bucket does not.")
-    if status in (409, 412):
-        return Superseded("conflict", f"{shown} was changed by another writer.")
-    if status is None or status >= 500 or status in (408, 429):
-        return InferqError("unavailable", f"S3 is unavailable for {shown}: {cause}")
-    return InferqError("forbidden", f"S3 refused {shown}: {cause}")
-
-
 class Storage:
     """Objects by their `s3://` URI. While S3 is unavailable, each call is retried for `patience` seconds."""
 
@@ -66,6 +47,7 @@ class Storage:
         self._lock = threading.RLock()
         self._session: boto3.Session | None = None
         self._clients: dict[str | None, S3Client] = {}
+        self._bare_etags = False
 
     async def get(self, uri: str) -> bytes | None:
         try:
@@ -93,6 +75,20 @@ class Storage:
 
     async def put(self, uri: str, data: bytes, *, stamp: int = 0, expect: str | None = None) -> None:
         """Raises Superseded unless the object's ETag is `expect`, if that is given."""
+        if expect is None or expect == ABSENT:
+            return await self._put(uri, data, stamp, expect)
+        bare = self._bare_etags
+        try:
+            await self._put(uri, data, stamp, expect.strip('"') if bare else expect)
+        except Superseded:
+            # Ceph and Spaces refuse an ETag in its quotes, which other stores need.
+            if bare or (found := await self.head(uri)) is None or found.etag != expect:
+                raise
+            await self._put(uri, data, stamp, expect.strip('"'))
+            self._bare_etags = True
+        return None
+
+    async def _put(self, uri: str, data: bytes, stamp: int, expect: str | None) -> None:
         extra: dict[str, Any] = {"Metadata": {STAMP: str(stamp)}} if stamp else {}
         if expect:
             extra["IfNoneMatch" if expect == ABSENT else "IfMatch"] = expect
@@ -175,6 +171,10 @@ class Storage:
         found = await self._call(f"s3://{self.settings.bucket}", lambda s3, at: s3.head_bucket(Bucket=at["Bucket"]))
         return parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"]).timestamp()
 
+    async def check_access(self) -> None:
+        """Raises if the store is down, or refuses this process."""
+        await self.head(f"s3://{self.settings.bucket}/models/inferq.probe")
+
     def session(self) -> "boto3.Session":
         with self._lock:
             if self._session is None:
@@ -188,6 +188,11 @@ class Storage:
                     settings.aws_region,
                 )
             return self._session
+
+    def ca_bundle(self) -> str | None:
+        """The file of the authorities that the store's certificate may come from, if not the usual ones."""
+        named: str | None = self.session()._session.get_config_variable("ca_bundle")
+        return named or os.environ.get("SSL_CERT_FILE")
 
     def client(self, endpoint: str | None) -> "S3Client":
         with self._lock:
@@ -204,37 +209,35 @@ class Storage:
                     read_timeout=20,
                     max_pool_connections=2 * _THREADS,
                 )
-                self._clients[endpoint] = self.session().client("s3", endpoint_url=endpoint, config=config)
+                self._clients[endpoint] = self.session().client(
+                    "s3", endpoint_url=endpoint, verify=self.ca_bundle(), config=config
+                )
             return self._clients[endpoint]
 
     async def _call(self, uri: str, action: Callable[["S3Client", dict[str, Any]], T]) -> T:
         def attempt() -> T:
             from boto3.exceptions import Boto3Error
             from botocore import exceptions
+            from urllib3.exceptions import HTTPError
 
             bucket, key = split_uri(uri)
             try:
                 return action(self.client(self.settings.s3_endpoint), {"Bucket": bucket, "Key": key})
-            except (
-                exceptions.NoCredentialsError,
-                exceptions.ParamValidationError,
-                exceptions.ProfileNotFound,
-            ) as error:
-                raise failure(uri, 400, str(error)) from None
-            except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error) as error:
+            except (exceptions.NoCredentialsError, exceptions.ProfileNotFound) as error:
+                raise failure(uri, 401, "", str(error), self.settings.bucket) from None
+            except exceptions.ParamValidationError as error:
+                raise failure(uri, 400, "", str(error), self.settings.bucket) from None
+            except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, HTTPError) as error:
                 answer = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
-                raise failure(uri, answer.get("ResponseMetadata", {}).get("HTTPStatusCode"), str(error)) from None
+                status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
+                code = answer.get("Error", {}).get("Code", "")
+                raise failure(uri, status, code, str(error), self.settings.bucket) from None
 
-        return await self._retrying(lambda: asyncio.get_running_loop().run_in_executor(self._threads, attempt))
-
-    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         started, tries = time.monotonic(), 0
         while True:
             try:
-                return await attempt()
-            except InferqError as error:
-                if error.code != "unavailable":
-                    raise
+                return await asyncio.get_running_loop().run_in_executor(self._threads, attempt)
+            except Unavailable as error:
                 await self._backoff.pause(error, started, tries := tries + 1)
 
     def close(self) -> None:

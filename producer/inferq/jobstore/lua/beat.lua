@@ -17,6 +17,20 @@ local function overdue(key)
   return ipairs(call('ZRANGEBYSCORE', key, '-inf', now, 'LIMIT', 0, 1000))
 end
 
+-- Another worker may do what this one could not. So each leaves its own deferrals to others for a beat, and the one that
+-- queues a message again is the first to be woken.
+for _, name in overdue(DEFERRED) do
+  if string.match(name, '^[^/]*') ~= a.worker or call('ZSCORE', DEFERRED, name) + a.seconds / 8 < now then
+    local held = call('HMGET', DEFERRAL .. name, 'message', 'pool', 'push')
+    call('DEL', DEFERRAL .. name)
+    call('ZREM', DEFERRED, name)
+    if held[1] and has_work(held[1]) then
+      call('SET', IDLE .. held[2], a.worker, 'PX', 200)
+      enqueue(held[3], held[2], held[1])
+    end
+  end
+end
+
 local function is_private(pool)
   return string.sub(pool, 1, #a.private) == a.private
 end
@@ -51,5 +65,10 @@ for _, run in ipairs(call('ZRANGE', RUNS, 0, 99)) do
   if call('EXISTS', RUN .. run) == 0 then call('ZREM', RUNS, run) end
 end
 
-local used, limit = memory()
-return {limit > 0 and used > limit * a.share and 1 or 0, lost}
+-- A deleted key is remembered for as long as an older write could come: from an open job, or from a failed one's retry.
+if call('EXISTS', DELETED) == 1 then
+  local oldest = tonumber(call('ZRANGE', OPEN, 0, 0, 'WITHSCORES')[2] or now)
+  call('ZREMRANGEBYSCORE', DELETED, '-inf', string.format('%.0f', (oldest - a.record_seconds) * 1e6))
+end
+
+return {fill() > 1 and 1 or 0, lost}

@@ -12,8 +12,11 @@ if a.step == 'renew' then
 elseif a.step == 'unlock' then
   call('DEL', CATALOG_LOCK)
 elseif a.step == 'cache' then
-  call_with(a.drop, 'HDEL', CATALOG)
+  for _, field in ipairs(call('HKEYS', CATALOG)) do
+    if string.match(field, '^[^:]*') == a.name then call('HDEL', CATALOG, field) end
+  end
   call_with(a.drop, 'SREM', UNLOADED)
+  call('HSET', CATALOG, EDITION, a.token)
   for field, value in pairs(a.entries) do call('HSET', CATALOG, field, value) end
 elseif a.step == 'retire' then
   -- Once the version is out of the cache no submit can name it, so the count cannot rise again.

@@ -1,6 +1,14 @@
 -- Precedes every script. `a` holds the script's arguments.
 local a = cmsgpack.unpack(ARGV[1])
 local call = redis.call
+
+-- A script that is refused a command halfway keeps the writes that it has made, so the rights are checked first.
+for _, command in ipairs(a.rights or {}) do
+  if not redis.acl_check_cmd(unpack(command)) then
+    return redis.error_reply('NOPERM this user may not run ' .. command[1] .. ' ' .. (command[2] or ''))
+  end
+end
+
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local now_text = string.format('%.6f', now)
@@ -47,20 +55,27 @@ local function append(list, first, second)
   list[length + 1], list[length + 2] = first, second
 end
 
--- Gives the open jobs among `text`'s ids a new head, and returns them.
+local function model_of(record)
+  return string.match(record, '^[^"]*', select(2, string.find(record, '"model":"', 1, true)) + 1)
+end
+
+-- Gives the open jobs among `text`'s ids a new head. Answers them, and the record of one.
+-- A job that is queued already keeps its note.
 local function mark(text, head)
-  local ids, names, open, changes = {}, {}, {}, {}
+  local ids, names, open, changes, sample = {}, {}, {}, {}, nil
   for id in words(text) do
     if not closed[id] then ids[#ids + 1], names[#names + 1] = id, RECORD .. id end
   end
   for index, record in ipairs(call_with(names, 'MGET')) do
     if is_open(record) then
-      append(changes, names[index], with_head(record, head))
-      open[#open + 1] = ids[index]
+      if head ~= QUEUED_HEAD or string.sub(record, 1, #head) ~= head then
+        append(changes, names[index], with_head(record, head))
+      end
+      open[#open + 1], sample = ids[index], record
     end
   end
   call_with(changes, 'MSET')
-  return open
+  return open, sample
 end
 
 -- `part` is ATTEMPT/NUMBER.
@@ -101,17 +116,45 @@ local function admit(message)
   enqueue('LPUSH', message.pool, message.text)
 end
 
--- The one way in which a lease ends: a message with work left goes back to the front of its queue.
--- `entry`, if given, is added to the message's history.
-local function release(lease, entry)
+local function has_work(message)
+  return #mark(header(message, 'jobs'), QUEUED_HEAD) > 0 or part_is_open(header(message, 'part'))
+end
+
+-- Says why a run's attempt waits, for the next `seconds`.
+local function note_run(attempt, note, seconds)
+  call('SET', RUN_NOTE .. attempt, note, 'EX', math.ceil(seconds))
+end
+
+local function with_entry(message, entry)
+  return (string.gsub(message, '"inferq_history": ?"', '%0' .. entry .. ' ', 1))
+end
+
+-- Keeps a message out of its queue for a while. Its history says since when it has waited, as CAUSE@TIME.
+local function defer(message, pool, deferral)
+  message = string.gsub(message, '("inferq_history": ?"[^"]-)' .. deferral.cause .. '@[%d.]+ ', '%1', 1)
+  message = with_entry(message, string.format('%s@%.1f', deferral.cause, deferral.since))
+  call('HSET', DEFERRAL .. deferral.lease, 'message', message, 'pool', pool, 'cause', deferral.cause,
+    'note', deferral.note, 'push', deferral.ahead and 'RPUSH' or 'LPUSH')
+  call('ZADD', DEFERRED, now + deferral.seconds, deferral.lease)
+  local attempt = string.match(header(message, 'part'), '^(.+)/')
+  if attempt then note_run(attempt, deferral.note, deferral.seconds + 15) end
+end
+
+-- The one way in which a lease ends: a message with work left goes back to the front of its queue, unless there is a
+-- `deferral`. `entry`, if given, is added to the message's history.
+local function release(lease, entry, deferral)
   local held = call('HMGET', LEASE .. lease, 'message', 'pool')
   call('DEL', LEASE .. lease)
   call('ZREM', LEASES, lease)
   local message = held[1]
-  if not message then return end
-  if #mark(header(message, 'jobs'), QUEUED_HEAD) == 0 and not part_is_open(header(message, 'part')) then return end
-  if entry then message = string.gsub(message, '"inferq_history": ?"', '%0' .. entry .. ' ', 1) end
-  enqueue('RPUSH', held[2], message)
+  if not message or not has_work(message) then return end
+  if deferral then return defer(message, held[2], deferral) end
+  enqueue('RPUSH', held[2], entry and with_entry(message, entry) or message)
+end
+
+-- Whether a lease stands, and the job or part `work` is open.
+local function may_write(lease, work)
+  return call('EXISTS', LEASE .. lease) == 1 and (part_is_open(work) or is_open(call('GETRANGE', RECORD .. work, 0, 20)))
 end
 
 -- Ends the leases of workers that were lost by `fate`, 'crash' or 'hang'. What ran alone gets the blame, as FATE:ITEM,
@@ -134,6 +177,11 @@ local function keep_until(key, deadline)
   if call('EXPIRETIME', key) < deadline then call('EXPIREAT', key, math.ceil(deadline)) end
 end
 
+-- Waiters also read records from time to time, so a right that has just been taken away must not stop the script.
+local function announce(channel, text)
+  redis.pcall('PUBLISH', channel, text)
+end
+
 -- The one way in which jobs end. Each ending has a state, ids, a head for each and, for a later retry, perhaps a
 -- request. Answers how many jobs of each were still open.
 local function close(endings, seconds)
@@ -147,11 +195,11 @@ local function close(endings, seconds)
     for position, record in ipairs(call_with(names, 'MGET')) do
       local id, key = ending.ids[position], names[position]
       if is_open(record) and not closed[id] then
-        local model = string.match(record, '^[^"]*', select(2, string.find(record, '"model":"', 1, true)) + 1)
+        local model = model_of(record)
         needs[model] = (needs[model] or 0) + 1
         record = with_head(record, ending.heads[position])
         call('SET', key, record, 'EX', lasting)
-        call('PUBLISH', key, record)
+        announce(key, record)
         ended[#ended + 1], closed[id] = id, true
         append(scored, expiry, id)
         if ending.request then call('SET', REQUEST .. id, ending.request, 'EX', seconds) end
@@ -177,7 +225,7 @@ local function close(endings, seconds)
   for model, count in pairs(needs) do
     if call('HINCRBY', NEEDS, model, -count) <= 0 then call('HDEL', NEEDS, model) end
   end
-  for prefix, lines in pairs(news) do call('PUBLISH', NEWS .. prefix, table.concat(lines, '\n')) end
+  for prefix, lines in pairs(news) do announce(NEWS .. prefix, table.concat(lines, '\n')) end
   return counts
 end
 
@@ -185,7 +233,7 @@ end
 local function withdraw(run)
   local held = call('HMGET', RUN .. run, 'attempt', 'pool')
   if not held[1] then return end
-  call('DEL', SHARDS .. held[1], PARTS .. held[1])
+  call('DEL', SHARDS .. held[1], PARTS .. held[1], RUN_NOTE .. held[1])
   call('LREM', TURNS .. held[2], 0, held[1])
 end
 
@@ -209,8 +257,13 @@ local function close_run_if_done(run)
   end
 end
 
--- Redis's memory in use and its limit, which is 0 if there is none.
-local function memory()
+-- How full Redis is, as a share of the use at which it takes no more work.
+local function fill()
   local info = call('INFO', 'memory')
-  return tonumber(string.match(info, 'used_memory:(%d+)')), tonumber(string.match(info, 'maxmemory:(%d+)') or 0)
+  local limit = tonumber(string.match(info, 'maxmemory:(%d+)') or 0)
+  return limit > 0 and string.match(info, 'used_memory:(%d+)') / (limit * a.share) or 0
+end
+
+local function has_replica()
+  return string.find(call('INFO', 'replication'), 'state=online', 1, true) and 1 or 0
 end

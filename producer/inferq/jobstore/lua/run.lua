@@ -22,8 +22,11 @@ elseif a.step == 'attend' then
 elseif a.step == 'add' then
   -- Parts come in order, so a repeat after a lost answer is known by its number.
   if tonumber(call('HGET', key, 'parts') or 0) > a.part then return 1 end
-  local used, limit = memory()
-  if limit > 0 and used > limit * a.share then return -1 end
+  -- A shard's message is small, so even a full Redis takes enough of them to keep the workers busy.
+  if fill() > 1 and call('SCARD', PARTS .. a.attempt) > 4 * call('ZCARD', WORKERS) then
+    note_run(a.attempt, 'Redis is full, so the run is queued a little at a time. `inferq jobs purge` makes room.', 5)
+    return -1
+  end
   call('HSET', key, 'parts', a.part + 1, 'rows', a.rows)
   call('SADD', PARTS .. a.attempt, a.part)
   enqueue('LPUSH', call('HGET', key, 'pool'), a.message)

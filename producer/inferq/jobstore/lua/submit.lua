@@ -1,7 +1,7 @@
 -- Writes records and messages in one step, so that a producer which dies leaves both or neither.
--- Answers for each message: 'ok', 'full', 'gone' (the name asked for no longer means its model), or the record that its job already has.
-local used, limit = memory()
-local short_of_memory = limit > 0 and used > limit * a.share
+-- Answers for each message: 'ok', 'memory' or 'jobs' (that limit is reached), 'gone' (the name asked for no longer means
+-- its model), or the record that its job already has.
+local short_of_memory = fill() > 1
 local answers = {}
 
 local function means(ref, model)
@@ -15,8 +15,10 @@ for index, message in ipairs(a.messages) do
   local existing = call('GET', RECORD .. message.ids[1])
   if existing then
     answers[index] = existing
-  elseif short_of_memory or call('ZCARD', OPEN) + #message.ids > a.max_jobs then
-    answers[index] = 'full'
+  elseif short_of_memory then
+    answers[index] = 'memory'
+  elseif call('ZCARD', OPEN) + #message.ids > a.max_jobs then
+    answers[index] = 'jobs'
   elseif message.asked and not means(message.asked, message.model) then
     answers[index] = 'gone'
   else
