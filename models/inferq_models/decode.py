@@ -73,7 +73,7 @@ def _from_deep(image: Image.Image) -> Image.Image:
     samples = np.asarray(image)
     black, white = _range(image, samples)
     grey = np.empty(samples.shape, np.uint8)
-    rows = max(1, 2**22 // image.width)
+    rows = max(1, 2**17 // image.width)
     for top in range(0, image.height, rows):
         band = (np.nan_to_num(samples[top : top + rows].astype(np.float64), posinf=white, neginf=black) - black) * (
             255 / (white - black)

@@ -9,21 +9,32 @@ from inferq.errors import InferqError
 from inferq.specs import Preprocess
 from inferq.tensors import Array
 from inferq.text import printable
-from inferq_models import decode, filetypes, geometry, jpeg
+from inferq_models import decode, filetypes, footprint, geometry, jpeg
 from inferq_models.resize import resize
 
-_HUGE = 30_000_000
+_HUGE_BYTES = 256 << 20
 _LARGEST_RESULT = 4096 * 4096
 _one_huge_picture = threading.Lock()
 
 
-def pixels(data: bytes, preprocess: Preprocess, *, max_pixels: int, name: str) -> Array:
-    """The picture upright, resized and cropped: uint8 RGB of shape (height, width, 3), perhaps read-only."""
+class NeedsMemory(Exception):
+    """Decoding would take `count` bytes, which is more than the caller allowed."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+
+def pixels(data: bytes, preprocess: Preprocess, *, max_pixels: int, name: str, max_bytes: int | None = None) -> Array:
+    """The picture upright, resized and cropped: uint8 RGB of shape (height, width, 3), perhaps read-only.
+
+    Rather than take more memory than `max_bytes`, it raises NeedsMemory.
+    """
     try:
-        found = jpeg.header(data)
-        result = _from_jpeg(data, found, preprocess, max_pixels, name) if found else None
-        return _from_any(data, preprocess, max_pixels, name) if result is None else result
-    except InferqError:
+        found, result = jpeg.header(data), None
+        if found and found.channels < 4:
+            result = _from_jpeg(data, found, preprocess, max_pixels, name, max_bytes)
+        return _from_any(data, preprocess, max_pixels, name, max_bytes) if result is None else result
+    except (InferqError, NeedsMemory):
         raise
     except Image.DecompressionBombError as error:
         size = str(error).partition("(")[2].partition(" ")[0]
@@ -37,11 +48,14 @@ def pixels(data: bytes, preprocess: Preprocess, *, max_pixels: int, name: str) -
         raise InferqError("bad_image", f"{name} {filetypes.explain(data, reason)}") from None
 
 
-def _from_jpeg(data: bytes, found: jpeg.Header, preprocess: Preprocess, max_pixels: int, name: str) -> Array | None:
-    with _admit(found.height, found.width, max_pixels, name):
-        orientation = decode.orientation(decode.open_image(data, max_pixels)) if found.has_metadata else 1
-        window = _window(found.height, found.width, orientation, preprocess, name)
-        shrink = window.draft(preprocess.resample)
+def _from_jpeg(
+    data: bytes, found: jpeg.Header, preprocess: Preprocess, max_pixels: int, name: str, max_bytes: int | None
+) -> Array | None:
+    _check_size(found.height, found.width, max_pixels, name)
+    orientation = decode.orientation(decode.open_image(data, max_pixels)) if found.has_metadata else 1
+    window = _window(found.height, found.width, orientation, preprocess, name)
+    shrink = window.draft(preprocess.resample)
+    with _admit(footprint.of_jpeg(found, window, shrink), max_bytes):
         samples = jpeg.decode(data, found, shrink)
         if samples is None:
             return None
@@ -49,11 +63,15 @@ def _from_jpeg(data: bytes, found: jpeg.Header, preprocess: Preprocess, max_pixe
     return geometry.finish(small, orientation, preprocess.crop)
 
 
-def _from_any(data: bytes, preprocess: Preprocess, max_pixels: int, name: str) -> Array:
-    with decode.open_image(data, max_pixels) as image, _admit(image.height, image.width, max_pixels, name):
-        # Zeros in place of the rest of a download can inflate to rows that Pillow accepts.
-        if image.format == "PNG" and data.rfind(b"IEND") < 0:
-            raise ValueError("it has no end marker")
+def _from_any(data: bytes, preprocess: Preprocess, max_pixels: int, name: str, max_bytes: int | None) -> Array:
+    with _admit(footprint.of_opening(data), max_bytes):
+        image = decode.open_image(data, max_pixels)
+    _check_size(image.height, image.width, max_pixels, name)
+    # Zeros in place of the rest of a download can inflate to rows that Pillow accepts.
+    if image.format == "PNG" and data.rfind(b"IEND") < 0:
+        raise ValueError("it has no end marker")
+    unturned = _window(image.height, image.width, 1, preprocess, name)
+    with image, _admit(footprint.of_image(image, data, unturned), max_bytes):
         image.load()
         # Only now: Pillow turns a TIFF as it loads, and a PNG may hold its metadata after the pixels.
         orientation = decode.orientation(image)
@@ -62,13 +80,18 @@ def _from_any(data: bytes, preprocess: Preprocess, max_pixels: int, name: str) -
     return geometry.finish(small, orientation, preprocess.crop)
 
 
-def _admit(height: int, width: int, max_pixels: int, name: str) -> AbstractContextManager[object]:
-    """Checks the size. Huge pictures take turns, so that memory does not grow with the number of threads."""
+def _check_size(height: int, width: int, max_pixels: int, name: str) -> None:
     if height * width > max_pixels:
         raise _too_large(name, f"{width} x {height} pixels ({height * width / 1e6:.4g} megapixels)", max_pixels)
     if not height * width:
         raise ValueError("it has no pixels")
-    return _one_huge_picture if height * width > _HUGE else nullcontext()
+
+
+def _admit(count: int, max_bytes: int | None) -> AbstractContextManager[object]:
+    """Where the caller keeps no budget, huge pictures take turns, so that memory does not grow with its threads."""
+    if max_bytes is not None and count > max_bytes:
+        raise NeedsMemory(count)
+    return _one_huge_picture if max_bytes is None and count > _HUGE_BYTES else nullcontext()
 
 
 def _window(height: int, width: int, orientation: int, preprocess: Preprocess, name: str) -> geometry.Window:

@@ -7,6 +7,7 @@ import simplejpeg
 from inferq.tensors import Array
 
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SEQUENTIAL = (0xC0, 0xC1, 0xC9)
 _APP1, _SCAN = 0xE1, 0xDA
 _DAMAGE = ("premature end", "bad huffman code", "instead of rst")
 
@@ -17,13 +18,15 @@ class Header(NamedTuple):
     channels: int
     has_metadata: bool
     """Whether there is an EXIF or XMP segment, either of which may turn the picture."""
+    held_samples: float
+    """For each pixel. A file of several scans, such as a progressive one, is held whole until the last."""
 
 
 def header(data: bytes) -> Header | None:
     """None unless `data` starts like a JPEG file. Raises ValueError if the file has no end."""
     if not data.startswith(b"\xff\xd8\xff"):
         return None
-    at, frame, has_metadata = 2, b"", False
+    at, frame, has_metadata, sequential = 2, b"", False, False
     while at + 4 <= len(data) and data[at] == 0xFF:
         marker = data[at + 1]
         if marker == _SCAN:
@@ -32,12 +35,20 @@ def header(data: bytes) -> Header | None:
                 raise ValueError("it ends before the picture does")
             if len(frame) < 5:
                 return None
-            return Header(int.from_bytes(frame[:2]), int.from_bytes(frame[2:4]), frame[4], has_metadata)
+            one_scan = sequential and data[at + 4 : at + 5] == frame[4:5]
+            held = 0 if one_scan else _samples(frame[6::3][: frame[4]])
+            return Header(int.from_bytes(frame[:2]), int.from_bytes(frame[2:4]), frame[4], has_metadata, held)
         if marker in _FRAMES:
-            frame = data[at + 5 : at + 10]
+            frame, sequential = data[at + 5 : at + 22], marker in _SEQUENTIAL
         has_metadata |= marker == _APP1
         at += 1 if marker == 0xFF else 2 + (data[at + 2] << 8 | data[at + 3])
     return None
+
+
+def _samples(factors: bytes) -> float:
+    """For each pixel, from each channel's sampling factors across and down."""
+    across, down = [each >> 4 for each in factors], [each & 15 for each in factors]
+    return sum(a * d for a, d in zip(across, down, strict=True)) / (max([1, *across]) * max([1, *down]))
 
 
 def decode(data: bytes, found: Header, shrink: int) -> Array | None:
@@ -50,4 +61,4 @@ def decode(data: bytes, found: Header, shrink: int) -> Array | None:
         if any(sign in str(error).lower() for sign in _DAMAGE):
             raise
         return None
-    return samples if found.channels < 4 and samples.shape[:2] == (height, width) else None
+    return samples if samples.shape[:2] == (height, width) else None

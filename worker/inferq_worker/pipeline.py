@@ -15,6 +15,7 @@ from inferq_worker.delivery import Item
 from inferq_worker.fetch import Fetcher
 from inferq_worker.fetch import Held as Held
 from inferq_worker.isolation import Isolation
+from inferq_worker.large import LargePictures
 from inferq_worker.loaded import LoadedModels
 from inferq_worker.served import Served
 from inferq_worker.stats import Stats
@@ -51,8 +52,9 @@ class Pipeline:
         self._cores = cores
         shapes = {False: Shape(cores, 8, 0.02), True: Shape(self.decode_threads, 24, 0.1, humble=True)}
         self._decoders: dict[bool, Batcher[_Decoding, Tensors]] = {
-            bulk: Batcher("decode", self._decode, shape, watch, together=False) for bulk, shape in shapes.items()
+            bulk: Batcher("decode", self._decode_small, shape, watch, together=False) for bulk, shape in shapes.items()
         }
+        self._large = LargePictures(self._decode, cores, watch, deployment.settings.lease_seconds)
 
     async def process(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
         """Runs all that one item needs: counted in the backlog, watched for crashes, and tallied."""
@@ -83,20 +85,7 @@ class Pipeline:
         model = await self.models.acquire(item.delivery.model)
         try:
             spec, chosen = model.spec, model.spec.embedding_output(output)
-            decoder = self._decoders[item.delivery.bulk]
-
-            async def decode_and_run() -> Tensors:
-                # A quick CPU model takes a bulk row straight after its decoding, while the pixels are in the cache.
-                if item.delivery.bulk and model.run_here:
-                    return await decoder.submit(item, _Decoding(item, model, held, chosen))
-                return await model.run(item, await decoder.submit(item, _Decoding(item, model, held)), (chosen,))
-
-            if item.delivery.redelivered:  # It runs alone, so it needs no slot, and must not keep one while it waits.
-                results = await self.isolation.risky(item, decode_and_run)
-            else:
-                async with model.ready[item.delivery.bulk]:
-                    results = await self.isolation.risky(item, decode_and_run)
-            self._learn(item, model, (decoder.row_seconds or 0) * self._cores / decoder.shape.threads)
+            results = await self._decode_and_run(item, model, held, chosen)
             vector = embedding.extract(spec, chosen, results[chosen])
             # Nothing else holds Python code to its config, and a run's rows have to fit one array.
             if spec.platform != "onnx" and not fits(vector.shape, shape := spec.embedding_shape(chosen)):
@@ -109,6 +98,35 @@ class Pipeline:
         finally:
             self.models.release(model)
 
+    async def _decode_and_run(self, item: Item, model: Served, held: Held, output: str) -> Tensors:
+        bulk, count = item.delivery.bulk, 0
+        decoder = self._decoders[bulk]
+
+        async def work() -> Tensors:
+            if count:
+                inputs = await self._large.decode(item, _Decoding(item, model, held), count)
+            elif bulk and model.run_here:
+                # A quick CPU model takes a bulk row straight after its decoding, while the pixels are in the cache.
+                return await decoder.submit(item, _Decoding(item, model, held, output))
+            else:
+                inputs = await decoder.submit(item, _Decoding(item, model, held))
+            return await model.run(item, inputs, (output,))
+
+        while True:
+            try:
+                if item.delivery.redelivered:  # It runs alone, so it needs no slot, and must not keep one waiting.
+                    results = await self.isolation.risky(item, work)
+                else:
+                    async with self._large.slot(item) if count else model.ready[bulk]:
+                        results = await self.isolation.risky(item, work)
+            except images.NeedsMemory as need:
+                count = need.count
+            else:
+                used = self._large.decoder if count else decoder
+                self._learn(item, model, (used.row_seconds or 0) * self._cores / used.shape.threads)
+                return results
+            self._large.check(count, held.name)
+
     async def infer(self, item: Item, model: Served, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         results = await self.isolation.risky(item, lambda: model.run(item, inputs, outputs))
         self._learn(item, model, 0)
@@ -118,19 +136,27 @@ class Pipeline:
         self.model_threads = self.decode_threads if model.run_here else model.threads
         item.delivery.backlog.costs[model.spec.ref] = model.cost + decoding
 
-    def _decode(self, batch: list[_Decoding]) -> list[Tensors]:
-        ((item, model, held, output),) = batch
+    def _decode_small(self, batch: list[_Decoding]) -> list[Tensors | Exception]:
+        try:
+            return [self._decode(batch[0], self._large.small_bytes)]
+        except images.NeedsMemory as need:
+            return [need.with_traceback(None)]  # Its frames would keep the file in memory while it waits.
+
+    def _decode(self, decoding: _Decoding, max_bytes: int) -> Tensors:
+        item, model, held, output = decoding
         spec = model.spec
         assert spec.image
         if spec.image.preprocess is None:
-            return [embedding.feed_file(spec, held.read())]
-        pixels = images.pixels(held.read(), spec.image.preprocess, max_pixels=self._max_pixels, name=held.name)
+            return embedding.feed_file(spec, held.read())
+        pixels = images.pixels(
+            held.read(), spec.image.preprocess, max_pixels=self._max_pixels, name=held.name, max_bytes=max_bytes
+        )
         inputs = {embedding.PIXELS: pixels[None]} if model.takes_pixels else embedding.feed(spec, pixels)
         if output is None or model.run_here is None:
-            return [inputs]
+            return inputs
         started = time.perf_counter()
         results = model.run_here(inputs, (output,))
         seconds = time.perf_counter() - started
         item.spent("model", seconds)
         item.spent("decode", -seconds)  # The batcher books the whole call as decoding.
-        return [results]
+        return results
