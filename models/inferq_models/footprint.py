@@ -22,7 +22,7 @@ def of_opening(data: bytes) -> int:
     """Pillow decodes an icon, and paints the background of an animation, as it reads the header."""
     with suppress(struct.error, IndexError, SyntaxError):  # Opening says what is wrong with the file.
         if data.startswith(_PNG):
-            return 4 * _png_pixels(data) if b"acTL" in data else 0
+            return 4 * _png_pixels(data) if _is_animated(data) else 0
         if data.startswith(b"GIF8"):
             return _gif_pixels(data)
         if data.startswith(b"\0\0\1\0"):
@@ -32,6 +32,13 @@ def of_opening(data: bytes) -> int:
             size = struct.unpack_from("<HH" if frame[0] == 12 else "<ii", frame, 4)
             return 5 * abs(math.prod(size))
     return 0
+
+
+def _is_animated(png: bytes) -> bool:
+    at = 8
+    while (kind := png[at + 4 : at + 8]) not in (b"acTL", b"fcTL", b"IDAT", b""):
+        at += 12 + int.from_bytes(png[at : at + 4])
+    return kind.endswith(b"cTL")
 
 
 def _png_pixels(data: bytes) -> int:

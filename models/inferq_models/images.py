@@ -30,9 +30,8 @@ def pixels(data: bytes, preprocess: Preprocess, *, max_pixels: int, name: str, m
     Rather than take more memory than `max_bytes`, it raises NeedsMemory.
     """
     try:
-        found, result = jpeg.header(data), None
-        if found and found.channels < 4:
-            result = _from_jpeg(data, found, preprocess, max_pixels, name, max_bytes)
+        found = jpeg.header(data)
+        result = _from_jpeg(data, found, preprocess, max_pixels, name, max_bytes) if found else None
         return _from_any(data, preprocess, max_pixels, name, max_bytes) if result is None else result
     except (InferqError, NeedsMemory):
         raise

@@ -61,4 +61,4 @@ def decode(data: bytes, found: Header, shrink: int) -> Array | None:
         if any(sign in str(error).lower() for sign in _DAMAGE):
             raise
         return None
-    return samples if samples.shape[:2] == (height, width) else None
+    return samples if found.channels < 4 and samples.shape[:2] == (height, width) else None
