@@ -17,6 +17,7 @@ from inferq.settings import DEFAULT_POOL, POOL_PATTERN, Settings
 from inferq.storage.s3 import Storage
 from inferq_ops.stack import LocalStack, fronts
 from inferq_ops.stack.local import Workers
+from inferq_ops.stack.services import Services
 from inferq_worker import devices, logs
 from inferq_worker.devices import Assignment, Choice
 
@@ -59,9 +60,12 @@ def _described(assignments: Sequence[Assignment]) -> str:
     return f"{len(assignments)} worker{'s' * (len(assignments) != 1)}" + (f" on {places}" if places else "")
 
 
-def _serve(workers: Workers, servers: Sequence[fronts.Front] = ()) -> None:
+def _serve(workers: Workers, servers: Sequence[fronts.Front] = (), services: Services | None = None) -> None:
     while True:
         time.sleep(0.2)
+        if services:
+            services.health.report()
+            services.revive()
         for server in servers:
             server.revive()
         if workers.ended.done():
@@ -88,6 +92,7 @@ def up(settings: Settings, count: int | None, choice: Choice, *, token: bool) ->
     notice, stack = up_notice(settings.home), LocalStack(settings)
     assignments = devices.plan(count, [DEFAULT_POOL], choice=choice)
     with until_stopped(settings, "up") as exits:
+        stack.services.health.check_disk()
         exits.enter_context(_only_one(notice))
         exits.callback(stack.close)
         exits.callback(notice.path.unlink, missing_ok=True)
@@ -101,18 +106,18 @@ def up(settings: Settings, count: int | None, choice: Choice, *, token: bool) ->
         workers = stack.start_workers(assignments, quiet=False)
         stack.services.wait_until_ready()
         servers, variables = fronts.start(stack.settings, exits)
-        workers.wait_until_ready()
+        workers.wait_until_ready(stack.services.health.check_disk)
         for server in servers:
             server.wait_until_ready()
         notice.write(stack.variables | variables)
-        _say(settings, f"inferq is up in {settings.home}, with {_described(assignments)}. Ctrl-C stops it.")
+        _say(settings, f"inferq is up in {settings.home}, with {_described(workers.serving)}. Ctrl-C stops it.")
         _say(
             settings,
             f"  Gateway  {variables['INFERQ_GATEWAY_URL']}/docs, and gRPC at {variables['INFERQ_GRPC_ADDRESS']}",
         )
         _say(settings, f"  Flower   {variables['INFERQ_FLOWER_URL']}, as the user inferq")
         _say(settings, "Clients on this machine find it by themselves. `inferq env` prints its token and passwords.")
-        _serve(workers, servers)
+        _serve(workers, servers, stack.services)
 
 
 def work(settings: Settings, count: int | None, choice: Choice, pools: Sequence[str] | None) -> None:
@@ -129,5 +134,5 @@ def work(settings: Settings, count: int | None, choice: Choice, pools: Sequence[
             except InferqError as error:
                 _say(settings, f"inferq: {error}")
         workers.wait_until_ready()
-        _say(settings, f"Serving the pool {', '.join(pools)} with {_described(assignments)}. Ctrl-C stops it.")
+        _say(settings, f"Serving the pool {', '.join(pools)} with {_described(workers.serving)}. Ctrl-C stops it.")
         _serve(workers)

@@ -7,6 +7,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+_LEAST_FREE = 4 << 20
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -56,9 +58,28 @@ def up_notice(home: Path) -> Notice:
 def write_whole(path: Path, data: bytes, mode: int = 0o644) -> None:
     """Writes a file that readers see complete or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".writing-", delete=False) as file:
-        file.write(data)
-        file.flush()
-        os.fchmod(file.fileno(), mode)
-        os.fsync(file.fileno())
-    Path(file.name).replace(path)
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=".writing-")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fchmod(handle, mode)
+            os.fsync(handle)
+        Path(name).replace(path)
+    except BaseException as error:
+        Path(name).unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            error.filename, error.filename2 = str(path), None
+        raise
+
+
+def disk_problem(folder: Path) -> str | None:
+    """The rest of a sentence about the folder, if its disk cannot be written to."""
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return None
+    if disk.f_flag & os.ST_RDONLY:
+        return "is on a read-only disk"
+    full = (disk.f_blocks and disk.f_bavail * disk.f_frsize < _LEAST_FREE) or (disk.f_files and disk.f_favail < 16)
+    return "is on a disk that is full" if full else None

@@ -20,6 +20,7 @@ from inferq.settings import DEFAULT_POOL, PRIVATE_POOL, Settings
 from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, ModelSpec
 from inferq.text import printable
 from inferq_ops.stack import LocalStack
+from inferq_ops.stack.health import Health
 from inferq_ops.stack.local import Workers
 from inferq_worker import devices
 
@@ -82,7 +83,7 @@ async def connected(
     settings = Settings.load()
     Policy([*settings.fetch_allow, *allow_fetch])
     stack, own = LocalStack(settings), None
-    with contextlib.closing(stack):
+    with contextlib.closing(stack), contextlib.ExitStack() as exits:
         standing = is_standing(settings)
         if not settings.redis_url:
             stack.join()
@@ -94,8 +95,15 @@ async def connected(
             stack.services.wait_until_ready()
             if standing:
                 stack.close()
+            exits.callback(asyncio.create_task(_report(stack.services.health)).cancel)
         async with AsyncClient(stack.settings) as client, _minding(client, own, workers):
             yield client
+
+
+async def _report(health: Health) -> None:
+    while True:
+        health.report()
+        await asyncio.sleep(1)
 
 
 def _start_workers(

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import IO, Any, Self
 
@@ -16,7 +16,7 @@ from inferq_worker.supervisor import Supervisor
 
 
 class Workers:
-    """A supervisor on a thread of its own. `ended` raises if a worker could not start."""
+    """A supervisor on a thread of its own. `ended` raises if no worker can start."""
 
     def __init__(self, settings: Settings, assignments: Sequence[Assignment], output: IO[bytes] | None) -> None:
         self._supervisor = Supervisor(settings, assignments, output)
@@ -31,12 +31,18 @@ class Workers:
         except Exception as error:
             self.ended.set_exception(error)
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, check: Callable[[], None] = lambda: None) -> None:
+        """`check` raises if waiting is of no use."""
         while not self._supervisor.is_ready:
+            check()
             if self.ended.done():
                 return self.ended.result()
             time.sleep(0.02)
         return None
+
+    @property
+    def serving(self) -> list[Assignment]:
+        return self._supervisor.serving
 
     def stop(self) -> None:
         self._supervisor.stop()
@@ -61,7 +67,7 @@ class LocalStack:
             self.join()
             workers = self.start_workers(devices.plan(self._count, [DEFAULT_POOL]))
             self.services.wait_until_ready()
-            workers.wait_until_ready()
+            workers.wait_until_ready(self.services.health.check_disk)
         except BaseException:
             self.close()
             raise

@@ -22,11 +22,13 @@ from inferq.settings import Settings
 from inferq.specs import Frozen
 from inferq.storage.s3 import Storage
 from inferq_ops.stack import programs
+from inferq_ops.stack.health import Health
 from inferq_worker.devices import usable_memory
 
 LOOPBACK = "127.0.0.1"
 _BUCKET = "inferq"
 _START_SECONDS = 120
+_RETRY_SECONDS = 10  # longer than the keeper pauses
 
 
 def free_port(wanted: int = 0) -> int:
@@ -87,6 +89,7 @@ class Services:
         self._settings = settings
         self._home = settings.home.absolute()
         self._notice = services_notice(self._home)
+        self.health = Health(self._home)
         self._use: IO[str] | None = None
         self._keeper: subprocess.Popen[bytes] | None = None
 
@@ -95,9 +98,14 @@ class Services:
         try:
             self._home.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._use = (self._home / "users.lock").open("a")
+            fcntl.flock(self._use, fcntl.LOCK_SH)
+            self._start_unless_running()
         except OSError as error:
+            self.health.check_disk()
             raise InferqError("unavailable", f"{self._home} cannot be INFERQ_HOME: {error.strerror}.") from None
-        fcntl.flock(self._use, fcntl.LOCK_SH)
+        return self.secrets
+
+    def _start_unless_running(self, *, same_ports: bool = False) -> None:
         with self._turn():
             path = self._home / "secrets.json"
             if path.exists():
@@ -106,12 +114,20 @@ class Services:
                 names = [name for name, field in Secrets.model_fields.items() if field.is_required()]
                 self.secrets = Secrets.model_validate({name: secrets.token_hex(20) for name in names})
             if not self._notice.is_held():
+                self.health.check_disk()
                 redis, minio = programs.redis_server(), programs.minio()
                 ports = {name: free_port(getattr(self.secrets, name)) for name in ("redis_port", "s3_port")}
-                self.secrets = self.secrets.but(**ports)
+                self.secrets = self.secrets if same_ports else self.secrets.but(**ports)
                 write_whole(path, self.secrets.model_dump_json(indent=2).encode(), mode=0o600)
                 self._start_keeper([self._redis(redis), self._minio(minio)])
-        return self.secrets
+
+    def revive(self) -> None:
+        """Starts the services again if their keeper was killed."""
+        if self._notice.read() is None:
+            with contextlib.suppress(InferqError, OSError):  # `health` says what is wrong.
+                time.sleep(1)
+                self._start_unless_running(same_ports=True)
+                self.wait_until_ready()
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -155,10 +171,12 @@ class Services:
         return self._orders("minio", command, variables, stop_seconds=0.1)
 
     def _orders(self, name: str, command: Any, variables: dict[str, str], stop_seconds: float) -> dict[str, Any]:
+        (failing := self.health.failing(name).lock).touch()
         return {
             "command": list(map(str, command)),
             "env": {"PATH": os.defpath, **variables},
             "log": str(open_log(self._home, name)),
+            "failing": str(failing),
             "stop_seconds": stop_seconds,
         }
 
@@ -184,6 +202,10 @@ class Services:
         deadline = time.monotonic() + _START_SECONDS
         for name, is_ready in (("redis", self._redis_answers), ("minio", self._minio_answers)):
             while not is_ready():
+                self.health.check_disk()
+                if self.health.failing(name).is_held():
+                    # Under another command's keeper, the cause may be gone by its next try.
+                    deadline = min(deadline, time.monotonic() + (0 if self._keeper else _RETRY_SECONDS))
                 if not self._notice.is_held() or time.monotonic() > deadline:
                     raise InferqError(
                         "unavailable", f"{name} did not start. The logs in {self._home / 'logs'} say why."
