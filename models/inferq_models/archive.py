@@ -5,6 +5,7 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
+from inferq_models.faults import raise_if_disk
 from inferq_models.files import inside, is_junk, place, refuse, too_large
 
 SUFFIXES = (".tar.gz", ".tgz", ".tar")
@@ -27,6 +28,7 @@ def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
                     if not member.isdir() and not is_junk(name):
                         total += _extract(members, member, folder, archive.name)
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+        raise_if_disk(error, folder)
         reason = getattr(error, "strerror", None) or str(error).partition(":")[0]
         raise refuse(
             f"{archive.name} does not unpack as a .tar.gz archive ({reason}). Pack or copy it again."

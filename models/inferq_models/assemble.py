@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, WorkerFault
 from inferq.specs import EmbeddingSpec, FileSpec, ModelSpec, Shape, check_name
 from inferq.storage.layout import CONFIG, SPEC, TOMBSTONE
 from inferq.tensors import Tensors, show_shape
@@ -36,6 +36,8 @@ def assemble(draft: Draft, folder: Path, samples_folder: Path | None, device: De
     spec = _describe(draft)
     try:
         runner = OnnxRunner(spec, folder, device)
+    except WorkerFault:
+        raise
     except InferqError as error:
         raise refuse(error.message) from None
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
 from inferq.errors import InferqError
 from inferq.text import printable
+from inferq_models.faults import raise_if_disk
 from inferq_models.files import HUB_CONFIG, list_files, refuse
 
 _ADDRESS = re.compile(r"(?P<repo>[^/@]+(?:/[^/@]+)?)(?:/(?P<file>[^@]+\.onnx))?(?:@(?P<revision>.+))?")
@@ -24,6 +25,8 @@ class Repository:
             raise refuse(f"{self.label} is not of the form hf:ORG/REPO[/FILE.onnx][@REVISION].")
         self._repo, self._revision = found["repo"], found["revision"]
         self.graph: str | None = found["file"]
+        self.outage: InferqError | None = None
+        """Why `names` has only the files that were downloaded earlier."""
 
     def names(self) -> list[str]:
         try:
@@ -34,6 +37,7 @@ class Repository:
                 # Offline, what was downloaded earlier still serves.
                 cached = try_to_load_from_cache(self._repo, HUB_CONFIG, revision=self._revision)
                 if isinstance(cached, str):
+                    self.outage = error
                     return list_files(Path(cached).parent)
             raise
 
@@ -48,6 +52,7 @@ class Repository:
         except errors.RemoteEntryNotFoundError as error:
             raise refuse(f"{self.label} lacks a file that the model needs: {_first_line(error)}") from None
         except Exception as error:
+            raise_if_disk(error, constants.HF_HUB_CACHE)
             status = getattr(getattr(error, "response", None), "status_code", None)
             if isinstance(error, _REFUSALS) or status in (401, 403, 404):
                 raise refuse(

@@ -57,7 +57,11 @@ def from_hub(address: str, scratch: Path | None) -> dict[str, Path]:
     from inferq_models.hub import Repository
 
     hub = Repository(address)
-    return _pick(hub.label, hub.names(), hub.fetch, scratch, hub.graph)
+    try:
+        return _pick(hub.label, hub.names(), hub.fetch, scratch, hub.graph)
+    except InferqError as error:
+        # What seems to be missing from the model may be missing only from an earlier, unfinished download.
+        raise hub.outage if hub.outage and error.code == "bad_model" else error from None
 
 
 def _pick(

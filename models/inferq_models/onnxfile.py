@@ -59,7 +59,9 @@ def load(path: Path) -> onnx.ModelProto:
             where = {entry.key: entry.value for entry in tensor.external_data}
             with (path.parent / inside(where["location"], path.name)).open("rb") as file:
                 file.seek(int(where.get("offset", 0)))
-                tensor.raw_data = file.read(int(where.get("length", -1)))
+                tensor.raw_data = content = file.read(length := int(where.get("length", -1)))
+            if len(content) < length:
+                raise refuse(f"{where['location']}, which holds weights of {path.name}, is cut short. Copy it again.")
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     return model

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, WorkerFault
 from inferq.specs import Agreement, ModelSpec
 from inferq.tensors import Array, Tensors
 from inferq.uploads import UploadOptions
@@ -106,6 +106,8 @@ def _results(spec: ModelSpec, folder: Path, inputs: list[Tensors], device: Devic
     """What callers would get for each sample: the embedding if there is one, and otherwise every float output."""
     try:
         runner = OnnxRunner(spec, folder, device)
+    except WorkerFault:
+        raise
     except InferqError as error:
         raise refuse(f"At the lower precision, {error.message} Keep fp32.") from None
     embedding = spec.embedding and spec.embedding.output

@@ -13,11 +13,13 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from inferq.errors import InferqError
+from inferq.home import write_whole
 from inferq.specs import Frozen, ModelSpec
 from inferq.uploads import PREPROCESS_FILE, SAMPLES_FOLDER, SOURCE_FOLDER, UploadOptions
 from inferq_models import localise, pooling, precision, sources
 from inferq_models.assemble import assemble, with_options
 from inferq_models.draft import Draft, Prepared
+from inferq_models.faults import writing
 from inferq_models.files import list_files, place, read_json, refuse, too_large
 from inferq_models.pipelines.assemble import assemble as assemble_pipeline
 from inferq_models.pipelines.drafts import PipelineDraft, in_order
@@ -52,7 +54,7 @@ class _Failure(BaseModel):
 def prepare(job: Job) -> list[Prepared]:
     """The versions to commit, the one that the caller named first. Their folders lie under `job.out`."""
     job.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=job.out) as temporary:
+    with tempfile.TemporaryDirectory(dir=job.out, ignore_cleanup_errors=True) as temporary:
         scratch = Path(temporary)
         drafts = _numbered(_drafts(job, scratch), job.options.version)
         for draft in drafts:
@@ -105,16 +107,21 @@ def _prepare_one(job: Job, draft: Draft, folder: Path, scratch: Path, rehearsal:
     return assemble(draft, folder, samples, device)[0]
 
 
-def main(job_file: Path) -> None:
+def main(job_file: Path) -> int:
+    """The exit status. A fault of this machine's is reported as `unavailable`, or else by EX_TEMPFAIL."""
     job = Job.model_validate_json(job_file.read_bytes())
     result: BaseModel
     try:
-        result = _Success(models=prepare(job))
+        with writing(job.out):
+            result = _Success(models=prepare(job))
     except InferqError as error:
         result = _Failure(error={"code": error.code, "message": error.message})
-    (job.out / RESULT).write_text(result.model_dump_json(), "utf-8")
+    try:
+        write_whole(job.out / RESULT, result.model_dump_json().encode())
+    except OSError:
+        return os.EX_TEMPFAIL
+    return 0
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
-    os._exit(0)  # A Python model may have left threads running.
+    os._exit(main(Path(sys.argv[1])))  # A Python model may have left threads running.

@@ -1,8 +1,5 @@
 """Runs an ONNX model on one device."""
 
-import ctypes
-import ctypes.util
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,10 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, WorkerFault
 from inferq.specs import ModelSpec, Shape
 from inferq.tensors import Array, Tensors
 from inferq.text import printable
+from inferq_models import engines
+from inferq_models.faults import raise_if_memory
 from inferq_models.lookups import Lookups
 from inferq_models.overflow import overflows
 from inferq_models.runtime import ort
@@ -55,7 +54,13 @@ class OnnxRunner:
         self._ref = spec.ref if spec.version else spec.name
         self._inputs = {each.name: each for each in spec.inputs}
         self._outputs = {each.name: each for each in spec.outputs}
-        self._session = self._open(str(folder / spec.entry), _providers(device, spec))
+        self._engines = engines.folder_for(spec, device.engines) if device.provider == "tensorrt" else None
+        try:
+            self._session = self._open(str(folder / spec.entry), _providers(device, spec, self._engines))
+        except InferqError as error:
+            if not engines.discard_if_damaged(self._engines, error):
+                raise
+            self._session = self._open(str(folder / spec.entry), _providers(device, spec, self._engines))
         self._lookups = None if device.provider == "cpu" else Lookups(folder / spec.entry)
 
     def _open(self, model: str | bytes, providers: list[tuple[str, dict[str, str]]] | None = None) -> Any:
@@ -65,6 +70,7 @@ class OnnxRunner:
                 model, _options(device, self._shared), providers=providers, enable_fallback=0
             )
         except Exception as error:
+            raise_if_memory(error, self._ref, device.provider)
             raise self._failure(f"does not load on {device.provider}", error) from None
         # Where a provider's libraries are missing, ONNX Runtime only logs a line and carries on with the CPU.
         if providers[0][0] not in session.get_providers():
@@ -84,6 +90,11 @@ class OnnxRunner:
             results = self._compute(inputs, names)
             return {name: self._from_graph(name, array) for name, array in zip(names, results, strict=True)}
         except Exception as error:
+            if engines.discard_if_damaged(self._engines, error):
+                raise WorkerFault(
+                    f"A TensorRT engine of {self._ref} in {self._engines} was damaged, and will be built again. "
+                    "Check that the disk has room."
+                ) from None
             raise self._failure("failed on this input", error) from None
 
     def _compute(self, inputs: Tensors, names: Sequence[str]) -> list[Any]:
@@ -146,7 +157,7 @@ def _options(device: Device, shared: Mapping[str, Any]) -> Any:
     return options
 
 
-def _providers(device: Device, spec: ModelSpec | None) -> list[tuple[str, dict[str, str]]]:
+def _providers(device: Device, spec: ModelSpec | None, folder: Path | None = None) -> list[tuple[str, dict[str, str]]]:
     """A graph with no `spec` is one of inferq's own small ones, which TensorRT would only be slow to build."""
     if device.provider == "cpu":
         return [(_CPU, {})]
@@ -158,20 +169,9 @@ def _providers(device: Device, spec: ModelSpec | None) -> list[tuple[str, dict[s
     if device.provider == "cuda" or spec is None:
         return [(_CUDA, cuda), (_CPU, {})]
     tensorrt = {"trt_fp16_enable": str(spec.precision == "fp16")}
-    if device.engines and spec.fingerprint:
-        # TensorRT tells cached engines apart by the graph's shape alone, so versions that share a folder share weights.
-        key = f"{spec.fingerprint} {spec.entry} {ort.__version__} {_tensorrt_version()}"
-        folder = device.engines / hashlib.sha256(key.encode()).hexdigest()[:32]
-        folder.mkdir(parents=True, exist_ok=True)
+    if folder:
         tensorrt |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}
     return [(_TENSORRT, tensorrt), (_CUDA, cuda), (_CPU, {})]
-
-
-def _tensorrt_version() -> int | None:
-    try:
-        return int(ctypes.CDLL(ctypes.util.find_library("nvinfer") or "libnvinfer.so.10").getInferLibVersion())
-    except OSError:
-        return None
 
 
 @cache

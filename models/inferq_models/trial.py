@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, WorkerFault
 from inferq.specs import ModelSpec
 from inferq.tensors import Array, Tensors, fits, show_shape
 from inferq_models.files import refuse
@@ -34,6 +34,8 @@ def run(spec: ModelSpec, runner: Runner, candidates: Iterable[Sequence[Tensors]]
     for samples in candidates:
         try:
             outputs, seconds = _timed(runner, samples[0])
+        except WorkerFault:
+            raise
         except InferqError as error:
             failures.append(error.message)
             continue
@@ -75,6 +77,8 @@ def row_mixing(spec: ModelSpec, runner: Runner, trial: Trial) -> str | None:
     try:
         batch = {name: np.concatenate([row[name] for row, _ in usable]) for name in first}
         together = runner.run(batch, ()) if len(usable) > 1 else usable[0][1]
+    except WorkerFault:
+        raise
     except InferqError as error:
         return f"it fails on {len(usable)} rows at once ({error.message})"
     for name, array in together.items():
@@ -95,6 +99,8 @@ def _timed(runner: Runner, inputs: Tensors) -> tuple[Tensors, float]:
 def _outputs_if_any(runner: Runner, inputs: Tensors) -> Tensors:
     try:
         return runner.run(inputs, ())
+    except WorkerFault:
+        raise
     except InferqError:
         return {}
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from inferq.errors import InferqError
 from inferq.tensors import Array, Tensors, show_shape
+from inferq_models.faults import raise_if_disk
 from inferq_models.files import refuse
 from inferq_models.runtime import ort
 
@@ -32,6 +33,7 @@ def converting(what: str) -> Iterator[None]:
     except InferqError:
         raise
     except Exception as error:
+        raise_if_disk(error)
         cause = error.__cause__ or error
         lines = str(cause).strip().splitlines() or [type(cause).__name__]
         reason = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
@@ -45,8 +47,8 @@ def first_that_works(attempts: Sequence[Callable[[], None]]) -> None:
     for attempt in attempts[:-1]:
         try:
             return attempt()
-        except Exception:
-            continue
+        except Exception as error:
+            raise_if_disk(error)
     return attempts[-1]()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, WorkerFault
 from inferq.specs import BESIDE, ImageInput, ModelSpec, Step, TensorSpec, check_name
 from inferq.storage.layout import CONFIG
 from inferq.tensors import Tensors, fits
@@ -174,6 +174,8 @@ def _tried(
         candidates = [given] if given else itertools.islice(samples.made_up(subject, 1), _MADE_UP_TRIES)
         try:
             return trial.run(unshaped, runner, candidates, made_up=False)
+        except WorkerFault:
+            raise
         except InferqError:
             if rehearsal.missing or (given and not rehearsal.cut_short):
                 raise

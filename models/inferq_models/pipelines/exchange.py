@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, WorkerFault
 from inferq.tensors import Array, datatype_of
 from inferq_models.pipelines import host
 from inferq_models.pipelines.configs import TYPE_NUMBERS
@@ -188,6 +188,8 @@ class InferenceRequest:
             raise unsupported("exec(decoupled=True)")
         try:
             outputs = self._host.call(self._ref, {each.name(): each.as_numpy() for each in self._inputs}, self._outputs)
+        except WorkerFault:
+            raise
         except InferqError as error:
             code = TritonError.NOT_FOUND if error.code == "unknown_model" else TritonError.INTERNAL
             return InferenceResponse(error=TritonError(error.message, code))

@@ -14,6 +14,7 @@ from inferq.specs import ModelSpec
 from inferq.tensors import DTYPES, Tensors, check_inputs, check_outputs
 from inferq_models import onnxfile, signature
 from inferq_models.draft import Declared
+from inferq_models.faults import raise_if_memory
 from inferq_models.files import inside, list_files
 from inferq_models.runner import Device, OnnxRunner, on_device
 
@@ -62,8 +63,12 @@ class Graphs:
 
     def _hold(self, weight: _Weight) -> Any:
         if weight not in self._shared:
-            values = np.fromfile(weight.file, weight.dtype, math.prod(weight.shape), offset=weight.offset)
-            self._shared[weight] = on_device(values.reshape(weight.shape), self._device)
+            try:
+                values = np.fromfile(weight.file, weight.dtype, math.prod(weight.shape), offset=weight.offset)
+                self._shared[weight] = on_device(values.reshape(weight.shape), self._device)
+            except Exception as error:
+                raise_if_memory(error, self._owner.name, self._device.provider)
+                raise
         return self._shared[weight]
 
 

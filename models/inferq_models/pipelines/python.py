@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferq.errors import Code, InferqError
+from inferq.errors import Code, InferqError, WorkerFault
 from inferq.specs import ModelSpec, TensorSpec
 from inferq.storage.layout import CONFIG
 from inferq.tensors import DTYPES, Array, Tensors, datatype_of
 from inferq.text import printable, storable
 from inferq_models import config
+from inferq_models.faults import NO_ROOM, disk_fault
 from inferq_models.pipelines import configs, host
 from inferq_models.pipelines.exchange import InferenceRequest, InferenceResponse, Tensor, TritonError, as_bytes
 from inferq_models.pipelines.graphs import Graphs
@@ -183,6 +184,10 @@ class Instance:
             host.running.reset(token)
 
     def _explain(self, stage: str, error: BaseException) -> InferqError:
+        if isinstance(error, WorkerFault):
+            return error
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            return disk_fault(error.errno, error.filename or f"The folder that {self._program.label} writes in")
         root, places = self.home.parent, []
         for frame, line in traceback.walk_tb(error.__traceback__):
             places.append((Path(frame.f_code.co_filename), line))
