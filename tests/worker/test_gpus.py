@@ -1,7 +1,6 @@
 """GPU workers, with stand-ins for NVML and CUDA. Those marked `gpu` need the real thing."""
 
 import json
-import os
 import re
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import numpy as np
 import psutil
 import pytest
 
-from inferq import Client
 from inferq_models import builders, embedding
 from inferq_models.feeder import FeedingRunner
 from inferq_models.lookups import Lookups
@@ -17,10 +15,8 @@ from inferq_models.runner import Device, OnnxRunner
 from inferq_worker import devices, gpus
 from tests.support import graphs
 from tests.support.pictures import cosine, picture
-from tests.support.processes import until
+from tests.worker.conftest import FIRST, SECOND, STANDINS
 
-STANDINS = Path(__file__).with_name("standins")
-FIRST, SECOND = "GPU-aaaaaaaa-0000-0000-0000-000000000000", "GPU-bbbbbbbb-1111-1111-1111-111111111111"
 without_gpu = pytest.mark.skipif(bool(gpus.driver()), reason="needs a machine without a GPU")
 
 # Listed for CUDAExecutionProvider, in float and float16 at opset 17, in ONNX Runtime's docs/OperatorKernels.md.
@@ -29,29 +25,6 @@ CUDA_KERNELS = {
     *("Mul", "Pad", "ReduceMax", "Relu", "Reshape", "Resize", "Sin", "Slice", "Softmax", "Split", "Sub", "Transpose"),
     *("Identity", "Unsqueeze", "FastGelu", "Gelu", "MultiHeadAttention", "QuickGelu"),
 }
-
-
-@pytest.fixture
-def start(cli, stack, tmp_path):
-    """Starts `inferq worker` on stand-in GPUs, for a pool of its own. Answers a client and the workers' reports."""
-    pool = f"gpu-{os.urandom(4).hex()}"
-    with Client(stack.settings, pool=pool) as client:
-
-        def reports():
-            return [worker for worker in client.workers() if worker.pools == (pool,)]
-
-        def run(*options, count, **env):
-            env |= {"PYTHONPATH": f"{STANDINS}/nvml:{STANDINS}/cuda", "STANDIN": str(tmp_path)}
-            supervisor = cli.start("worker", "--pool", pool, *options, env=env)
-            until(lambda: len(reports()) == count, 60)
-            supervisors.append(supervisor)
-            return client, reports
-
-        supervisors = []
-        yield run
-        for supervisor in supervisors:
-            supervisor.terminate()
-            supervisor.wait(30)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +36,8 @@ def start(cli, stack, tmp_path):
         (["--workers", "1", "--cpu"], {}, {"cpu": ""}),
     ],
 )
-def test_each_process_is_pinned_named_and_given_its_cores(start, options, env, pinned):
-    _, reports = start(*options, count=len(pinned), **env)
+def test_each_process_is_pinned_named_and_given_its_cores(gpu_workers, options, env, pinned):
+    _, reports = gpu_workers(*options, count=len(pinned), **env)
     found = {w.name.partition("-")[0]: psutil.Process(w.pid).environ()["CUDA_VISIBLE_DEVICES"] for w in reports()}
     assert found == pinned
     assert sum(worker.cores for worker in reports()) == max(devices.usable_cores(), len(pinned))
@@ -100,8 +73,8 @@ def test_sixteen_cores_feed_a_gpu_through_several_processes(monkeypatch):
     assert [(each.gpu, each.cores, each.gpu_bytes) for each in plan] == [(FIRST, 4, 212), (SECOND, 4, 212)] * 4
 
 
-def test_the_gpu_path_gives_right_results_and_survives_a_fatal_error(start, tmp_path):
-    q, reports = start("--gpus", "1", "--workers", "1", count=1)
+def test_the_gpu_path_gives_right_results_and_survives_a_fatal_error(gpu_workers, tmp_path):
+    q, reports = gpu_workers("--gpus", "1", "--workers", "1", count=1)
     jobs = q.embed_many([picture(seed) for seed in range(45)], "light", reuse=False)
     for seed, job in enumerate(jobs):
         assert cosine(job.result(60), graphs.light_embedding(picture(seed))) > 0.999
@@ -127,8 +100,8 @@ def test_an_index_outside_its_table_is_refused_as_on_a_cpu(tmp_path):
             lookups.check({"ids": np.int32([[0, index]])})
 
 
-def test_tensorrt_engines_are_cached_apart_for_each_model(start, tmp_path):
-    q, _ = start("--tensorrt", "--gpus", "0", "--workers", "1", count=1)
+def test_tensorrt_engines_are_cached_apart_for_each_model(gpu_workers, tmp_path):
+    q, _ = gpu_workers("--tensorrt", "--gpus", "0", "--workers", "1", count=1)
     assert q.embed(picture(1), "light", reuse=False).wait(60).provider == "TensorrtExecutionProvider"
     q.infer("add-sub", {"a": [[1] * 16], "b": [[1] * 16]}).result(60)
     asked = [

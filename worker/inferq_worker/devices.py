@@ -11,6 +11,7 @@ from typing import Literal
 
 import psutil
 
+from inferq.errors import InferqError
 from inferq.jobstore.leases import WorkerReport
 from inferq.settings import DEFAULT_POOL
 from inferq.specs import Frozen
@@ -42,7 +43,8 @@ class Assignment(Frozen):
     """What one worker process is given.
 
     A slow model may use `threads` cores, which can be more than the process's share.
-    `gpu` is a UUID, and `gpu_bytes` this process's share of its memory.
+    `gpu` is a UUID, and `gpu_bytes` this process's share of its memory. While the GPU has a problem that is 0, and
+    no process is started.
     """
 
     name: str
@@ -97,9 +99,25 @@ def shares(total: int, count: int) -> list[int]:
     return [max(1, total // count + (index < total % count)) for index in range(count)]
 
 
+def _memory_of(gpu: gpus.Gpu) -> int:
+    return gpu.memory_bytes or usable_memory() // 2
+
+
+def _on(gpu: gpus.Gpu, assignment: Assignment, sharers: int) -> Assignment:
+    share = 0 if gpu.problem else int(_GPU_SHARE * _memory_of(gpu) / sharers)
+    return assignment.but(device=f"cuda:{gpu.index}", gpu=gpu.uuid, gpu_name=gpu.name, gpu_bytes=share)
+
+
+def with_its_gpu(assignment: Assignment) -> Assignment:
+    """Looks again for a GPU that had a problem when the plan was made. Raises if it still has."""
+    if assignment.gpu is None or assignment.gpu_bytes:
+        return assignment
+    return _on(gpus.recovered(assignment.gpu), assignment, 1)
+
+
 def _process_count(cores: int, found: Sequence[gpus.Gpu]) -> int:
     """One for each core where memory allows, since threads that share Python's lock leave cores idle."""
-    held = min([usable_memory(), *(gpu.memory_bytes * len(found) for gpu in found)]) // _PROCESS_BYTES
+    held = min([usable_memory(), *(_memory_of(gpu) * len(found) for gpu in found)]) // _PROCESS_BYTES
     count = max(min(cores, held), math.ceil(cores / _MOST_CORES))
     return len(found) * min(math.ceil(count / len(found)), _MOST_PER_GPU) if found else count
 
@@ -111,26 +129,23 @@ def plan(count: int | None, pools: Sequence[str], choice: Choice | None = None) 
         found = []
     else:
         found = gpus.chosen(choice.gpus or "all") if choice.gpus or choice.tensorrt else gpus.visible()
-    count = _process_count(cores, found) if count is None else count
-    assignments = []
-    for index, share in enumerate(shares(cores, count)):
-        gpu = found[index % len(found)] if found else None
-        label = f"gpu{gpu.index}" if gpu else "cpu"
+    working, lost = [gpu for gpu in found if not gpu.problem], [gpu for gpu in found if gpu.problem]
+    if lost and not working:
+        raise InferqError("unavailable", " ".join(str(gpu.problem) for gpu in lost))
+    # The working GPUs get all the cores. A lost one gets a single process, for when it is back.
+    lost = lost if count is None else lost[: max(0, count - len(working))]
+    count = _process_count(cores, working) if count is None else count - len(lost)
+    places = [working[index % len(working)] if working else None for index in range(count)] + lost
+    assignments, parts = [], shares(cores, count)
+    for index, gpu in enumerate(places):
+        share, label = parts[min(index, count - 1)], f"gpu{gpu.index}" if gpu else "cpu"
         assignment = Assignment(
             name=f"{label}-{os.getpid()}-{index}@{socket.gethostname()}",
             cores=share,
             threads=max(share, min(cores, _MOST_CORES)),
-            memory_bytes=usable_memory() // count,
+            memory_bytes=usable_memory() // len(places),
             pools=tuple(pools),
+            provider="cpu" if gpu is None else "tensorrt" if choice.tensorrt else "cuda",
         )
-        if gpu:
-            sharers = len(range(index % len(found), count, len(found)))
-            assignment = assignment.but(
-                device=f"cuda:{gpu.index}",
-                provider="tensorrt" if choice.tensorrt else "cuda",
-                gpu=gpu.uuid,
-                gpu_name=gpu.name,
-                gpu_bytes=int(_GPU_SHARE * gpu.memory_bytes / sharers),
-            )
-        assignments.append(assignment)
+        assignments.append(_on(gpu, assignment, places.count(gpu)) if gpu else assignment)
     return assignments

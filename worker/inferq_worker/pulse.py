@@ -2,6 +2,8 @@
 
 ALIVE = b"."
 READY = b"r"
+CAUSE = b"!"
+"""Followed by why the worker refuses to start, in words."""
 BROKEN = 70
 HUNG = 71
 REFUSED = 78

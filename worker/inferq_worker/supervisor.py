@@ -5,75 +5,53 @@ import contextlib
 import logging
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
 from typing import IO
 
-import psutil
-
 from inferq.errors import InferqError
+from inferq.jobstore import keys
 from inferq.jobstore.leases import Fate, Leases
 from inferq.jobstore.link import Link
 from inferq.settings import Settings
-from inferq_worker.devices import Assignment
-from inferq_worker.lifeline import kill_group, tied
-from inferq_worker.pulse import HAND_BACK_SECONDS, HUNG, READY, REFUSED
+from inferq_worker.child import Child
+from inferq_worker.devices import Assignment, with_its_gpu
+from inferq_worker.pulse import HAND_BACK_SECONDS, HUNG, REFUSED
 
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 120
 _LATE_SECONDS = 0.5
 _FAILED_STARTS = 3
-_ENVIRONMENT = {
-    "ORT_DISABLE_TELEMETRY": "1",
-    # fp32 means fp32 in TensorRT too, which has no option for it.
-    "NVIDIA_TF32_OVERRIDE": "0",
-    # The worker's own threads fill the cores; more from NumPy's BLAS or obstore would only compete with them.
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKIO_WORKER_THREADS": "1",
-    # Left alone, glibc maps and unmaps every decoded image, and pays for the page faults each time.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-    "MALLOC_ARENA_MAX": "4",
-}
+_STEADY_SECONDS = 5
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 30
 
 
-class _Child:
-    def __init__(self, settings: Settings, assignment: Assignment, output: IO[bytes] | None) -> None:
-        self._pulse, writing = os.pipe()
-        os.set_blocking(self._pulse, False)
-        self.process = subprocess.Popen(
-            tied(sys.executable, "-P", "-m", "inferq_worker.process", assignment.model_dump_json(), str(writing)),
-            # The device is fixed before the process exists, so before anything in it can touch CUDA.
-            env=_ENVIRONMENT | settings.environment() | {"CUDA_VISIBLE_DEVICES": assignment.gpu or ""},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[writing],
-            start_new_session=True,
-        )
-        os.close(writing)
-        self.heard = time.monotonic()
-        self.ready = self.spoke = False
+@dataclass
+class _History:
+    """How the processes of one assignment have ended of late. `problem` is shown in place of their report."""
 
-    def listen(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            if said := os.read(self._pulse, 4096):
-                self.heard = time.monotonic()
-                self.spoke, self.ready = True, self.ready or READY in said
+    failed_starts: int = 0
+    quick_ends: int = 0
+    cause: str = ""
+    problem: str | None = None
 
-    def is_frozen(self) -> bool:
-        try:
-            return psutil.Process(self.process.pid).status() not in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
-        except psutil.Error:
-            return True
+    def note(self, child: Child, fate: Fate | None, held_work: bool) -> None:
+        status, self.cause = child.process.returncode, child.ending
+        if child.ready_at:
+            self.failed_starts = 0
+            # A job that may be to blame has only a few tries, and others should not wait for it.
+            if held_work or status == HUNG or time.monotonic() - child.ready_at > _STEADY_SECONDS:
+                self.quick_ends = 0
+        elif status == REFUSED or (status and fate is None):  # The latter never spoke.
+            self.failed_starts = _FAILED_STARTS
+        elif status not in (0, -signal.SIGKILL, -signal.SIGTERM):  # One that is killed is not at fault.
+            self.failed_starts += 1
 
-    def close(self) -> None:
-        kill_group(self.process.pid)
-        self.process.wait()
-        os.close(self._pulse)
+    def next_pause(self) -> float:
+        self.quick_ends += 1
+        return min(_SHORTEST_PAUSE * 3.0 ** min(self.quick_ends - 1, 10), _LONGEST_PAUSE)
 
 
 class Supervisor:
@@ -84,57 +62,102 @@ class Supervisor:
         self._assignments = assignments
         self._output = output
         self._ready: set[str] = set()
+        self._unable: set[str] = set()
         self._stopping = False
 
     @property
     def is_ready(self) -> bool:
-        return len(self._ready) == len(self._assignments)
+        """Whether each worker has started or has proved unable to, and not all are unable."""
+        settled = len(self._ready | self._unable) == len(self._assignments)
+        return settled and (bool(self.serving) or not self._assignments)
+
+    @property
+    def serving(self) -> list[Assignment]:
+        return [each for each in self._assignments if each.name not in self._unable]
 
     def stop(self) -> None:
         """Asks the workers to finish or hand back what they hold. `run` then returns."""
         self._stopping = True
 
     async def run(self) -> None:
-        """Raises if a worker cannot start."""
-        link = Link(self._settings, patience=0)
+        """Raises if none of the workers can start."""
+        self._link = Link(self._settings, patience=0)
+        self._leases = Leases(self._link)
         try:
-            keeping = (self._keep(each, Leases(link)) for each in self._assignments)
-            for outcome in await asyncio.gather(*keeping, return_exceptions=True):
+            for outcome in await asyncio.gather(*map(self._keep, self._assignments), return_exceptions=True):
                 if outcome:
                     raise outcome
         finally:
-            await link.close()
+            await self._link.close()
 
-    async def _keep(self, assignment: Assignment, leases: Leases) -> None:
-        failed_starts = 0
-        while not self._stopping:
-            child = _Child(self._settings, assignment, self._output)
-            try:
-                fate = await self._watch(child, assignment, leases)
-            finally:
-                child.close()
-            status = child.process.returncode
-            await _if_possible(leases.dismiss(assignment.name, fate))
-            if self._stopping:
-                return
-            # Only an exit of its own counts: a worker that is killed as it starts is not at fault.
-            failed_starts = 0 if child.ready else failed_starts + (status > 0)
-            if status == REFUSED or failed_starts == _FAILED_STARTS:
+    async def _keep(self, assignment: Assignment) -> None:
+        name, history = assignment.name, _History()
+        try:
+            while not self._stopping:
+                try:
+                    assignment = await asyncio.to_thread(with_its_gpu, assignment)
+                except InferqError as error:
+                    history.failed_starts, history.cause = _FAILED_STARTS, error.message
+                else:
+                    await self._run_one(assignment, history)
+                if not self._stopping:
+                    await self._pause(assignment, history)
+        finally:
+            if history.problem:
+                await _if_possible(self._leases.dismiss(name, "crash"))
+
+    async def _run_one(self, assignment: Assignment, history: _History) -> None:
+        child = Child(self._settings, assignment, self._output)
+        try:
+            fate = await self._watch(child, assignment, history.problem)
+        finally:
+            child.close()
+        history.note(child, fate, await self._holds_work(assignment.name))
+        if child.spoke or not history.problem:
+            await _if_possible(self._leases.dismiss(assignment.name, fate))
+
+    async def _pause(self, assignment: Assignment, history: _History) -> None:
+        """Raises if this was the last worker that could start."""
+        name, seconds = assignment.name, history.next_pause()
+        if history.failed_starts >= _FAILED_STARTS:
+            self._unable.add(name)
+            if not self.serving:
                 self.stop()
-                raise InferqError("unavailable", f"Worker {assignment.name} cannot start, for the reason in its log.")
-            cause = signal.Signals(-status).name if status < 0 else f"status {status}"
-            log.warning("Worker %s ended with %s. Starting another.", assignment.name, cause)
-            await asyncio.sleep(0 if child.ready else 0.5)
+                raise InferqError("unavailable", f"Worker {name} cannot start. {history.cause}")
+        trouble = "cannot start" if name in self._unable else "keeps ending" if history.quick_ends > 2 else None
+        history.problem = trouble and f"It {trouble}, and is being tried again. {history.cause}"
+        log.warning("Worker %s %s. %s Starting another in %.1f s.", name, trouble or "is gone", history.cause, seconds)
+        until = time.monotonic() + seconds
+        while not self._stopping and (left := until - time.monotonic()) > 0:
+            await self._show(assignment, history.problem)
+            await asyncio.sleep(min(left, _LATE_SECONDS))
 
-    async def _watch(self, child: _Child, assignment: Assignment, leases: Leases) -> Fate | None:
-        """Returns once the child has ended or must be killed."""
+    async def _show(self, assignment: Assignment, problem: str | None) -> None:
+        if problem is None:
+            return
+        # A report renews leases, and Redis may have been away when those of the last process were to end.
+        if await self._holds_work(assignment.name):
+            await _if_possible(self._leases.dismiss(assignment.name, "crash"))
+        allowed = self._settings.output_allow
+        report = assignment.report(os.getpid()).but(health="unhealthy", problem=problem, output_allow=allowed)
+        await _if_possible(self._leases.vouch(assignment.name, report))
+
+    async def _holds_work(self, name: str) -> bool:
+        with contextlib.suppress(InferqError):
+            held = await self._link.do("ZRANGE", keys.LEASES, 0, -1)
+            return any(lease.startswith(f"{name}/".encode()) for lease in held)
+        return False
+
+    async def _watch(self, child: Child, assignment: Assignment, problem: str | None) -> Fate | None:
+        """Returns once the child has ended or must be killed. Until it speaks, its forerunner's `problem` is shown."""
         settings, deadline, vouched = self._settings, None, 0.0
         while (status := child.process.poll()) is None:
-            await asyncio.sleep(0.01 if self._stopping or not child.ready else 0.1)
+            await asyncio.sleep(0.01 if self._stopping or not child.ready_at else 0.1)
             child.listen()
             now = time.monotonic()
-            if child.ready:
+            if child.ready_at:
                 self._ready.add(assignment.name)
+                self._unable.discard(assignment.name)
             if self._stopping and deadline is None:
                 deadline = now + settings.grace_seconds + HAND_BACK_SECONDS + 1
                 child.process.terminate()
@@ -143,6 +166,9 @@ class Supervisor:
             if not child.spoke:
                 if now - child.heard > _START_SECONDS:
                     return None
+                if problem and now - vouched > _LATE_SECONDS:
+                    vouched = now
+                    await self._show(assignment, problem)
                 continue
             silence = now - child.heard
             if min(silence, now - vouched) < max(settings.lease_seconds / 10, _LATE_SECONDS):
@@ -150,11 +176,11 @@ class Supervisor:
             frozen, vouched, report = child.is_frozen(), now, assignment.report(child.process.pid)
             if silence > (3 * settings.lease_seconds if frozen else settings.job_seconds + _LATE_SECONDS):
                 log.error("Worker %s has not answered for %.0f s.", assignment.name, silence)
-                await _if_possible(leases.vouch(assignment.name, report.but(health="hung")))
+                await _if_possible(self._leases.vouch(assignment.name, report.but(health="hung")))
                 return "crash" if frozen else "hang"
             # Native code that keeps the interpreter's lock silences a healthy worker. Its jobs must still run once.
             if not frozen:
-                await _if_possible(leases.vouch(assignment.name, report))
+                await _if_possible(self._leases.vouch(assignment.name, report))
         return None if status == 0 else "hang" if status == HUNG else "crash"
 
 

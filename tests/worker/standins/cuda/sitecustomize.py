@@ -1,6 +1,7 @@
 """In worker processes, lets the CPU stand in for CUDA, and notes in $STANDIN/sessions what was asked of it.
 
-While the file $STANDIN/broken-PID exists, every run in that process fails, as after a fatal CUDA error.
+While the file $STANDIN/broken-PID exists, every run in that process fails, as after a fatal CUDA error, and
+while $STANDIN/broken-UUID does, every run on that GPU. With $STANDIN/no-code, only cuDNN and cuBLAS work.
 """
 
 import json
@@ -8,7 +9,10 @@ import os
 import sys
 from pathlib import Path
 
+LIBRARIES = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "Gemm", "Softmax", "ReduceSum"}
+
 if "inferq_worker.process" in sys.orig_argv and "-m" in sys.orig_argv:
+    import onnx
     import onnxruntime
 
     folder, allocate = Path(os.environ["STANDIN"]), onnxruntime.OrtValue.ortvalue_from_shape_and_type
@@ -19,13 +23,26 @@ if "inferq_worker.process" in sys.orig_argv and "-m" in sys.orig_argv:
                 self.asked = [name for name, _ in providers]
                 with (folder / "sessions").open("a") as file:
                     print(json.dumps(dict(providers)), file=file)
+                if cache := dict(providers).get("TensorrtExecutionProvider", {}).get("trt_engine_cache_path"):
+                    self._load_engine(Path(cache, "model.engine"))
+            optimised = folder / f"optimised-{os.getpid()}.onnx"
+            if no_code := (folder / "no-code").exists():
+                options.optimized_model_filepath = str(optimised)
             super().__init__(model, options, providers=["CPUExecutionProvider"], **rest)
+            self.lacking = no_code and {node.op_type for node in onnx.load(optimised).graph.node} - LIBRARIES
+
+        def _load_engine(self, engine):
+            if engine.exists() and engine.read_text() != "whole":
+                raise RuntimeError(f"TensorRT EP could not deserialize engine from cache: {engine}")
+            engine.write_text("whole")
 
         def get_providers(self):
             return self.asked
 
         def _check(self):
-            if (folder / f"broken-{os.getpid()}").exists():
+            if self.lacking:
+                raise RuntimeError("CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available")
+            if any((folder / f"broken-{each}").exists() for each in (os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"])):
                 raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
 
         def run(self, *arguments):
