@@ -61,7 +61,7 @@ def of_jpeg(found: jpeg.Header, window: Window, shrink: int) -> int:
     height, width = math.ceil(found.height / shrink), math.ceil(found.width / shrink)
     # Two bytes for each coefficient, at the full size whatever the scale.
     held = int(2 * found.held_samples * found.height * found.width)
-    return held + (found.channels + 4) * height * width + _of_resizing(height, width, window)
+    return held + (2 * found.channels + 4) * height * width + _of_resizing(height, width, window)
 
 
 def of_image(image: Image.Image, data: bytes, window: Window) -> int:
