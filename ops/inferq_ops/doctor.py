@@ -113,6 +113,8 @@ async def _runtime(_: AsyncClient) -> AsyncIterator[Finding]:
     if not found or not driver:
         yield Finding("GPU", "note", "none here, so this machine's workers use the CPU")
         return
+    for problem in filter(None, (gpu.problem for gpu in found)):
+        yield Finding("GPU", "failed", problem, "Check it with nvidia-smi. Workers go on with the other GPUs.")
     models = ", ".join(f"{gpu.index}: {gpu.name}" for gpu in found)
     yield Finding("GPU", "ok", f"{models}; driver {driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}")
     from inferq_models import cuda

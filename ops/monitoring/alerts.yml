@@ -51,3 +51,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of the jobs of {{ $labels.model }} fail in the model."
+
+      - alert: InferqWorkerCannotWork
+        expr: inferq_workers{health=~"unhealthy|waiting"} > 0
+        for: 2m
+        annotations:
+          summary: A worker on {{ $labels.device }} is {{ $labels.health }}. `inferq status` says why.

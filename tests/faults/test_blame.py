@@ -131,3 +131,9 @@ def test_a_slow_model_does_not_shrink_what_is_taken_of_a_quick_one(q, hire, stac
     server.rename("inferq.aside", "inferq.default")
     taken_at = {job.wait(60).started_at for job in jobs}
     assert len(taken_at) <= 8
+
+
+def test_a_command_whose_own_workers_cannot_work_ends_with_the_cause(own_cli, home, tmp_path):
+    home.mkdir()
+    (home / "cache").touch()
+    assert f"cannot work in {home}/cache" in own_cli("models", "add", "m", graphs.add_sub(tmp_path), status=1).stderr

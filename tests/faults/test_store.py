@@ -1,6 +1,7 @@
 """A store that answers wrongly, oddly or not at all."""
 
 import asyncio
+import collections
 import itertools
 import json
 
@@ -70,12 +71,12 @@ def test_both_libraries_trust_a_private_authority_and_reach_a_profiles_endpoint(
 
 
 def test_a_request_timeout_is_tried_again_and_a_refusal_names_its_code(q, hire, store, photos):
-    turns = itertools.count()
+    turns = collections.defaultdict(itertools.count)
 
     def moody(request):
         if request.path.startswith("/photos/0") and request.command == "GET":
             return request.refuse(403, "InvalidObjectState")
-        if request.command == "PUT" and next(turns) < 5:
+        if next(turns[request.command, request.path]) < 2:
             return request.refuse(400, "RequestTimeout")
         return request.forward()
 

@@ -79,6 +79,8 @@ class Handlers:
             else:
                 self._events.started(delivery)
                 items = [Item(delivery, job, counted=False) for job in delivery.unended]
+                for item in items:
+                    self._context.stats.count(item, error.code)
                 await asyncio.gather(*(self.end(item, error) for item in items))
                 self._events.ended(delivery, len(items))
 
@@ -119,8 +121,7 @@ class Handlers:
             result = await self._context.pipeline.process(item, lambda: self._work(item))
         except Abandoned:
             return 0
-        except Exception as cause:
-            error = explained(cause, item.id)
+        except InferqError as error:
             if may_wait(item.delivery, error):
                 self._wait(item.delivery, [item.id], error)
                 return 0

@@ -11,7 +11,8 @@ from inferq.errors import InferqError
 from inferq.tensors import Array, Tensors, fits, show_shape
 from inferq_models import embedding, images
 from inferq_worker.batcher import Batcher, Shape, Watch
-from inferq_worker.delivery import Item
+from inferq_worker.blame import explained, may_wait
+from inferq_worker.delivery import Abandoned, Item
 from inferq_worker.fetch import Fetcher
 from inferq_worker.fetch import Held as Held
 from inferq_worker.isolation import Isolation
@@ -57,13 +58,20 @@ class Pipeline:
         self._large = LargePictures(self._decode, cores, watch, deployment.settings.lease_seconds)
 
     async def process(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
-        """Runs all that one item needs: counted in the backlog, watched for crashes, and tallied."""
+        """Runs all that one item needs: counted in the backlog, watched for crashes, and tallied.
+
+        It raises nothing but InferqError and Abandoned.
+        """
         with item:
             try:
                 result = await self.isolation.whole(item, work)
-            except InferqError as error:
-                self._stats.count(item, error.code)
+            except Abandoned:
                 raise
+            except Exception as cause:
+                error = explained(cause, item.delivery.part or item.id)
+                if not may_wait(item.delivery, error):
+                    self._stats.count(item, error.code)
+                raise error from None
             self._stats.count(item, "succeeded")
             return result
 

@@ -26,7 +26,7 @@ from inferq_worker.devices import Assignment
 from inferq_worker.events import Events
 from inferq_worker.handlers import Handlers
 from inferq_worker.isolation import hang_error
-from inferq_worker.pulse import ALIVE, BROKEN, HAND_BACK_SECONDS, HUNG, READY, REFUSED
+from inferq_worker.pulse import ALIVE, BROKEN, CAUSE, HAND_BACK_SECONDS, HUNG, READY, REFUSED
 
 log = logging.getLogger("inferq_worker.process")
 
@@ -64,7 +64,7 @@ class Worker:
                 await self._leave_in_order()
             broken = next((task.exception() for task in tasks if task.done()), None)
             if isinstance(broken, InferqError) and broken.code == "forbidden":
-                log.error("%s", broken)
+                _refuse(broken, self._pulse)
                 await self._exit(REFUSED, None)
             silent = self._beaten - max(self._consumer.last_look or 0, self._redis_since) > _CONSUMER_SILENCE
             if broken or silent or not celery.is_alive():
@@ -181,6 +181,11 @@ class Worker:
         os._exit(status)
 
 
+def _refuse(error: InferqError, pulse: int) -> None:
+    log.error("%s", error)
+    os.write(pulse, CAUSE + error.message.encode(errors="replace"))
+
+
 def main() -> None:
     assignment, pulse = Assignment.model_validate_json(sys.argv[1]), int(sys.argv[2])
     settings = Settings.load()
@@ -198,7 +203,7 @@ def main() -> None:
     try:
         uvloop.run(run())
     except InferqError as error:
-        log.error("%s", error)
+        _refuse(error, pulse)
         sys.exit(REFUSED)
 
 

@@ -13,7 +13,7 @@ from inferq.runs.parts import Checkpoint, ShardInput, Task
 from inferq.runs.state import Effort, Failure
 from inferq.text import printable
 from inferq_worker.backlog import ShardLoad
-from inferq_worker.blame import Blame, blame, explained, may_wait
+from inferq_worker.blame import Blame, blame, may_wait
 from inferq_worker.context import Context
 from inferq_worker.delivery import Abandoned, Delivery, Item
 from inferq_worker.hosts import HostPaused
@@ -107,12 +107,9 @@ class ShardRows:
             vector = await self._context.pipeline.embed(item, image, self._request.output)
             self._fresh.vectors[row] = vector
             self._delivery.progressed = True
-        except Abandoned:
-            raise
-        except Exception as cause:
-            error = explained(cause, self._delivery.part)
+        except InferqError as error:
             if blame(error) not in (Blame.ITEM, Blame.ORIGIN):
-                raise error from None  # It would be the same for the other rows.
+                raise  # It would be the same for the other rows.
             if may_wait(self._delivery, error):
                 self._obstacles.append(error)
                 del self._pending[row]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -117,43 +118,57 @@ def _start_workers(
 
 @contextlib.asynccontextmanager
 async def _minding(client: "AsyncClient", own: Workers | None, needed: bool) -> AsyncIterator[None]:
-    """Ends the block if the command's own workers cannot start, and says so if it waits for others in vain."""
+    """Ends the block if the command's own workers cannot work, and says so if it waits for others in vain."""
     command = asyncio.current_task()
     assert command
 
-    async def mind() -> None:
-        if own:
+    async def mind() -> str | None:
+        """Answers why the block was ended."""
+        said, unhealthy_checks = None, 0
+        for turn in itertools.count(1):
+            await asyncio.sleep(0.1)
+            if own and own.ended.done():
+                command.cancel()
+                return f"{own.ended.exception()} (see {client.settings.home / 'logs' / 'worker.log'})"
+            if turn % 30:
+                continue
             with contextlib.suppress(InferqError):
-                await asyncio.shield(asyncio.wrap_future(own.ended))
-            command.cancel()
-        elif needed:
-            await asyncio.sleep(3)
-            with contextlib.suppress(InferqError):
-                if not await client.deployment.leases.workers():
-                    err.print("No worker is running, so this waits. Start one with `inferq worker`.")
+                workers = [
+                    each for each in await client.workers() if not own or client.settings.pool in (None, *each.pools)
+                ]
+                stuck = bool(workers) and all(each.health == "unhealthy" for each in workers)
+                unhealthy_checks = unhealthy_checks + 1 if stuck else 0
+                if own and unhealthy_checks == 3:
+                    command.cancel()
+                    return workers[0].problem
+                if not workers and not own and not said:
+                    err.print(said := "No worker is running, so this waits. Start one with `inferq worker`.")
+        return None
 
-    minder = asyncio.create_task(mind())
+    minder = asyncio.create_task(mind()) if needed else None
     try:
         yield
     except asyncio.CancelledError:
-        if own and own.ended.done() and own.ended.exception():
-            log = client.settings.home / "logs" / "worker.log"
-            last = log.read_text(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]
-            raise InferqError("unavailable", f"A worker cannot start: {last} (see {log})") from None
+        if minder and minder.done():
+            raise InferqError("unavailable", str(minder.result())) from None
         raise
     finally:
-        minder.cancel()
+        if minder:
+            minder.cancel()
 
 
 async def waited(job: "AsyncJob[T]", doing: str) -> T:
-    """The job's result, with a spinner meanwhile."""
-    started = time.monotonic()
+    """The job's result, with a spinner meanwhile, and the reason if it has to wait."""
+    started, note = time.monotonic(), None
     with err.status(doing) if err.is_terminal else contextlib.nullcontext() as spinner:
         result = asyncio.ensure_future(job.result())
         try:
             while not (await asyncio.wait([result], timeout=1))[0]:
                 if spinner:
                     spinner.update(f"{doing} {time.monotonic() - started:.0f} s")
+                with contextlib.suppress(InferqError):
+                    if time.monotonic() - started > 5 and not note and (note := (await job.status()).note):
+                        err.print(f"Waiting: {printable(note)}")
         finally:
             result.cancel()
         return result.result()

@@ -69,7 +69,18 @@ class Storage:
         return await self._call(uri, lambda s3, at: s3.get_object(**at)["Body"].read())
 
     async def _head(self, uri: str) -> Stored:
-        found = await self._call(uri, lambda s3, at: s3.head_object(**at))
+        def head(s3: "S3Client", at: dict[str, Any]) -> Any:
+            try:
+                return s3.head_object(**at)
+            except s3.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] not in (400, 403):
+                    raise
+            # The answer to HEAD has no body, and so lacks the code that says what is wrong.
+            found = s3.get_object(**at)
+            found["Body"].close()
+            return found
+
+        found = await self._call(uri, head)
         stamps = [value for name, value in found["Metadata"].items() if name.lower() == STAMP]
         return Stored(uri, found["ContentLength"], found["ETag"], int(stamps[0]) if stamps else 0)
 
