@@ -1,0 +1,1 @@
+from inferq.slots import Slots as Slots
