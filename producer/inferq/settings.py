@@ -59,6 +59,7 @@ class Settings(BaseSettings):
     max_image_bytes: ByteSize = ByteSize(100_000_000)
     max_image_pixels: PositiveInt = 250_000_000
     max_request_bytes: ByteSize = ByteSize(1 << 30)
+    max_json_bytes: ByteSize = Field(ByteSize(50_000_000), ge=100_000)
     max_model_bytes: ByteSize = ByteSize(32 << 30)
     max_queued_jobs: PositiveInt = 1_000_000
     max_redis_share: PositiveFloat = 0.8
@@ -73,6 +74,8 @@ class Settings(BaseSettings):
     lease_seconds: PositiveFloat = 10
     grace_seconds: float = Field(20, ge=0)
     model_memory_bytes: ByteSize | None = None
+    gateway_memory_bytes: ByteSize | None = Field(None, ge=16_000_000)
+    gateway_stall_seconds: PositiveFloat = 30
     local_redis_bytes: ByteSize | None = None
     log_format: Literal["text", "json"] = "text"
 

@@ -32,6 +32,13 @@ class Slots:
             self.release(0 if turn.cancelled() else weight)
             raise
 
+    def resize(self, held: int, wanted: int) -> bool:
+        """Changes a holder's weight, ahead of those who wait, if there is room now."""
+        if wanted > held and self.used - held + wanted > self._limit():
+            return False
+        self.release(held - wanted)
+        return True
+
     def release(self, weight: int = 1) -> None:
         self.used -= weight
         while self._waiting and (self._waiting[0][1].done() or self._fits(self._waiting[0][0])):

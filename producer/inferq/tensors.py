@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 UNFIT = (ValueError, TypeError, OverflowError, FloatingPointError, RuntimeError, MemoryError)
 """What `from_python` raises for values that make no array of the type."""
 _NUMERIC = {name: dtype for name, dtype in DTYPES.items() if name != "BYTES"}
+_MOST_AXES = 64
+_BIN32, _BIN32_BYTES = b"\xc6", 1 << 16
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -109,6 +112,8 @@ def from_python(values: object, datatype: str) -> Array:
     dtype = DTYPES[datatype]
     if datatype == "BYTES":
         return np.array(values, dtype)
+    if isinstance(values, list) and _has_text(values):
+        raise ValueError("the values given are BYTES")
     natural = np.asarray(values)
     if dtype.kind in "iu" and natural.dtype.kind == "f":
         # NumPy reads a mix of small and very large integers as floats.
@@ -119,6 +124,18 @@ def from_python(values: object, datatype: str) -> Array:
         raise ValueError(f"the values given are {datatype_of(natural)}")
     with np.errstate(over="raise"):
         return natural.astype(dtype) if natural.dtype.kind == dtype.kind == "f" else np.array(values, dtype)
+
+
+def _has_text(values: list[Any]) -> bool:
+    """NumPy would pad every value to the longest string, which turns kilobytes into gigabytes."""
+    for _ in range(_MOST_AXES):
+        kinds = set(map(type, values))
+        if str in kinds or bytes in kinds:
+            return True
+        if list not in kinds:
+            break
+        values = list(itertools.chain.from_iterable(each for each in values if type(each) is list))
+    return False
 
 
 def pack(array: Array) -> Packed:
@@ -143,9 +160,17 @@ def unpack_all(packed: Mapping[str, Packed]) -> Tensors:
 
 
 def to_staged(arrays: Tensors) -> bytes:
-    """Tensors as they are staged in S3."""
-    staged: bytes = msgpack.packb(pack_all(arrays))
-    return staged
+    """Tensors as they are staged in S3: `pack_all` in msgpack, whose packer would copy each array three times."""
+    packer = msgpack.Packer()
+    parts = [packer.pack_map_header(len(arrays))]
+    for name, array in arrays.items():
+        parts.append(packer.pack(name))
+        if (datatype := datatype_of(array)) == "BYTES" or not _BIN32_BYTES <= array.nbytes < 1 << 32:
+            parts.append(packer.pack(pack(array)))
+        else:
+            parts += packer.pack_array_header(3), packer.pack(datatype), packer.pack(array.shape)
+            parts += _BIN32, array.nbytes.to_bytes(4), array.ravel().data
+    return b"".join(parts)
 
 
 def from_staged(data: bytes) -> Tensors:

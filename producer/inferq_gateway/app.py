@@ -1,5 +1,7 @@
 """The HTTP application: its routes, its description, and what stands in front of them."""
 
+import asyncio
+import contextlib
 from importlib.metadata import version
 from typing import Any
 
@@ -10,14 +12,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferq.errors import InferqError
 from inferq_gateway import access, bodies, wire
 from inferq_gateway.kserve import codec, http
 from inferq_gateway.kserve.protocol import Protocol
 from inferq_gateway.routes import embeddings, health, jobs, models, predict, runs, submit
-from inferq_gateway.web import error_reply
+from inferq_gateway.web import STOPPING, error_reply
 
 _ABOUT = (
     "A durable queue in front of ONNX Runtime. Submit a job, get its id at once, and fetch the result when it suits."
@@ -46,11 +48,25 @@ def make_app(kserve: Protocol, token: str | None) -> ASGIApp:
     if token:
         _describe_token(api)
     origins = kserve.service.settings.cors_origins
-    app = access.Guard(http.InferShortcut(api, kserve), token, origins)
+    app = access.Guard(_answering_at_shutdown(http.InferShortcut(api, kserve)), token, origins)
     if not origins:
         return app
     exposed = ["Location", "Retry-After", "Content-Disposition", codec.HEADER_LENGTH]
     return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
+
+
+def _answering_at_shutdown(app: ASGIApp) -> ASGIApp:
+    """uvicorn cancels the requests that are left, such as those that wait for the budget, and would answer 500."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            with contextlib.suppress(RuntimeError, TimeoutError):  # A reply has begun, or its reader has stalled.
+                async with asyncio.timeout(1):
+                    await error_reply(scope["path"], InferqError("unavailable", STOPPING))(scope, receive, send)
+
+    return call
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -1,9 +1,9 @@
-"""Request bodies, decompressed and held to a limit, and the OpenAPI descriptions of those read by hand."""
+"""Request bodies, decompressed, limited and charged, and the OpenAPI descriptions of those read by hand."""
 
 import asyncio
-import tempfile
+import io
 import zlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import IO, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
@@ -11,7 +11,10 @@ from starlette.requests import Request
 
 from inferq.errors import InferqError
 from inferq.text import printable, size
-from inferq_gateway import wire
+from inferq_gateway import costs, spool, wire
+from inferq_gateway.budget import FREE_BYTES
+from inferq_gateway.costs import Format
+from inferq_gateway.service import Service
 
 T = TypeVar("T")
 
@@ -21,8 +24,7 @@ FILE = {"type": "string", "format": "binary"}
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 _JSON_BYTES = 16_000_000  # for bodies that hold neither tensors nor files
-_IN_MEMORY_BYTES = 4 << 20
-_STEP_BYTES = 1 << 20
+_STEP_BYTES = 256 * 1024
 
 
 class Body(BaseModel):
@@ -73,29 +75,68 @@ async def _inflated(request: Request, encoding: str) -> AsyncGenerator[bytes, No
         raise wire.bad(f"The body is not valid {encoding}: {error}.") from None
 
 
-async def save(request: Request, limit: int, file: IO[bytes]) -> None:
-    """Writes the body to `file`, and leaves that at its start."""
-    try:
-        async for chunk in chunks(request, limit):
+def check_json(service: Service, count: int) -> None:
+    if count > (limit := service.settings.max_json_bytes):
+        raise InferqError(
+            "too_large",
+            f"The request's JSON is over the limit of {size(limit)} (INFERQ_MAX_JSON_BYTES). Send large tensors as "
+            "binary data: tritonclient's set_data_from_numpy, protobuf to :predict, or an .npy file for an embedding.",
+        )
+
+
+async def save(request: Request, limit: int, file: IO[bytes], check: Callable[[int], None] = lambda _: None) -> int:
+    """Writes the body to `file`, leaves that at its start, and answers its length. `check` sees the length grow."""
+    count = 0
+    async for chunk in chunks(request, limit):
+        check(count := count + len(chunk))
+        if isinstance(file, io.BytesIO):
+            file.write(chunk)
+        else:
             await wire.sized(len(chunk), file.write, chunk)
-        file.seek(0)
-    except OSError as error:
-        raise InferqError("unavailable", f"The gateway cannot keep the request's body: {error.strerror}.") from None
+    file.seek(0)
+    return count
 
 
-async def read(request: Request, limit: int) -> bytes:
+async def read(service: Service, request: Request, limit: int, form: Format) -> bytes:
+    """The whole body. If it is large, this task has a share of the budget for it from here on."""
     headers = request.headers
-    if "content-length" in headers and "content-encoding" not in headers:
-        _check(int(headers["content-length"]), limit)
+    length = None if "content-encoding" in headers else headers.get("content-length")
+    if length and (count := int(length)) <= FREE_BYTES:
+        _check(count, limit)
         return await request.body()
-    # The size is known only at the end, and what may yet be refused waits on disk.
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
-        await save(request, limit, file)
-        return await asyncio.to_thread(file.read)
+    held = [await _read_large(service, request, limit, form, int(length) if length else None)]
+    if len(held[0]) > FREE_BYTES:
+        await spool.admit(service.budget, held, form.cost)
+    return held.pop()
+
+
+async def _read_large(service: Service, request: Request, limit: int, form: Format, length: int | None) -> bytes:
+    budget = service.budget
+
+    def check(count: int) -> None:
+        check_json(service, min(count, form.json_bytes))
+        _check(count, limit)
+        budget.check(count)
+
+    async def take(count: int) -> None:
+        if count > FREE_BYTES:
+            await budget.take(min(count * form.rate, budget.largest))
+
+    if length is None:
+        with spool.temporary() as file:
+            length = await save(request, limit, file, check)
+            await take(length)
+            return await wire.sized(length, file.read)
+    check(length)
+    await take(length)
+    with io.BytesIO() as buffer:  # It gives up its bytes without a copy, where a join of the chunks would make one.
+        await save(request, limit, buffer)
+        return buffer.getvalue()
 
 
 async def read_json(request: Request) -> Any:
-    data = await read(request, min(_JSON_BYTES, request.app.state.service.settings.max_request_bytes))
+    service: Service = request.app.state.service
+    data = await read(service, request, min(_JSON_BYTES, service.settings.max_request_bytes), costs.JSON)
     return await wire.sized(len(data), wire.loads, data) if data else {}
 
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 import uvloop
@@ -14,10 +14,11 @@ from inferq.aio import AsyncClient
 from inferq.errors import InferqError
 from inferq.process import prepare_to_serve
 from inferq.settings import Settings
-from inferq_gateway import access
+from inferq_gateway import access, allocator
 from inferq_gateway.app import make_app
 from inferq_gateway.connection import Connection
 from inferq_gateway.kserve import rpc
+from inferq_gateway.kserve.intake import Intake
 from inferq_gateway.kserve.protocol import Protocol
 from inferq_gateway.service import Service
 
@@ -36,6 +37,7 @@ def serve(settings: Settings, host: str, port: int, grpc_port: int, *, no_token:
             "forbidden", "The gateway has no token. Set INFERQ_TOKEN, or pass --no-token to serve loopback without one."
         )
     prepare_to_serve()
+    allocator.configure()
     uvloop.run(_serve(settings, host, port, grpc_port, None if no_token else settings.token))
 
 
@@ -43,6 +45,16 @@ class _Http(uvicorn.Server):
     def capture_signals(self) -> Any:
         """uvicorn would raise the signal again at its end, before the jobs of waiting callers are cancelled."""
         return contextlib.nullcontext()
+
+
+async def _watch_clients(http: _Http, intake: Intake, limit: float) -> None:
+    """Counts ticks, not time, so that a client is not blamed for a pause of the event loop."""
+    seconds = min(1, limit / 4)
+    while True:
+        await asyncio.sleep(seconds)
+        intake.tick(seconds)
+        for connection in list(http.server_state.connections):
+            cast(Connection, connection).tick(seconds, limit)
 
 
 async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token: str | None) -> None:
@@ -63,7 +75,8 @@ async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token
             timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
-        http, grpc = _Http(config), rpc.make_server(kserve, token)
+        intake = Intake(service.budget, settings)
+        http, grpc = _Http(config), rpc.make_server(kserve, intake, token)
         family, address = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
         try:
             listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -81,7 +94,9 @@ async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token
         serving = asyncio.create_task(http.serve([listener]))
         serving.add_done_callback(lambda _: stop.set())
         log.info("Serving http://%s:%d, and gRPC on %s:%d.", address, listener.getsockname()[1], address, grpc_port)
+        watching = asyncio.create_task(_watch_clients(http, intake, settings.gateway_stall_seconds))
         await stop.wait()
+        watching.cancel()
         http.should_exit = True
         await asyncio.gather(serving, grpc.stop(_GRACE_SECONDS))
         await asyncio.gather(*http.server_state.tasks, return_exceptions=True)

@@ -15,11 +15,15 @@ from inferq.jobs import AsyncJob
 from inferq.jobstore.jobs import unknown_job
 from inferq.jobstore.submitter import Draft
 from inferq.messages import EmbedRequest
+from inferq.records import Record
 from inferq.specs import ModelSpec
-from inferq.tensors import Tensors, to_npz
+from inferq.tensors import Array, Tensors, to_npz
+from inferq_gateway import costs
+from inferq_gateway.budget import FREE_BYTES, Budget
 from inferq_gateway.convoy import Convoy
 
 T = TypeVar("T")
+V = TypeVar("V", bound=Array | Tensors)
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 2
@@ -34,6 +38,11 @@ class Inferred(NamedTuple):
     outputs: Tensors
 
 
+def _stored_at(record: bytes | None) -> str | None:
+    result = Record(record).result() if record else {}
+    return result.get("copy") or result.get("uri")
+
+
 class Service:
     """Must be made on the event loop that serves."""
 
@@ -41,26 +50,78 @@ class Service:
         self.q = q
         self.settings = q.settings
         self.deployment = q.deployment
+        self.budget = Budget(q.settings)
         self._connect = lambda: self.deployment
         self._background: set[asyncio.Future[Any]] = set()
-        self._convoy: Convoy[Draft, bytes] = Convoy(lambda group: self.spawn(self._escort(group)))
+        self._convoy: Convoy[list[Draft], bytes] = Convoy(lambda group: self.spawn(self._escort(group)))
         self._delivered: list[str] = []
         self._withdrawals = Coalescer(self._withdraw_together)
 
-    async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Inferred:
-        """Runs a job for a caller who waits."""
+    async def infer(
+        self,
+        model: str,
+        inputs: Tensors,
+        outputs: Sequence[str],
+        form: costs.Form,
+        after: Awaitable[None] | None = None,
+    ) -> Inferred:
+        """Runs a job for a caller who waits. Inputs that have a share are emptied, and it ends, before the wait.
+
+        Stored outputs are read, as `fetch` says, once `after` is done.
+        """
+
+        async def prepare(hoped: ModelSpec | None) -> list[Draft]:
+            spec = hoped or await self.deployment.model(model)
+            return [await drafting.InferDrafter(self.deployment, model, spec, bool(hoped), outputs, 0).draft(inputs)]
+
+        async def read(job: AsyncJob[Tensors], final: bytes) -> Tensors:
+            return job.result_at_hand() or await self.fetch(_stored_at(final), job.result, form, after)
 
         async def attempt(hoped: ModelSpec | None) -> Inferred:
-            spec = hoped or await self.deployment.model(model)
-            draft = await drafting.InferDrafter(self.deployment, model, spec, bool(hoped), outputs, 0).draft(inputs)
-            return Inferred(draft.route.model, await self._attend(draft, AsyncJob.result))
+            held = await prepare(hoped)
+            return Inferred(held[0].route.model, await self._attend(held, read))
 
-        return await drafting.hoping(self.deployment, model, attempt)
+        async def stage() -> list[Draft]:
+            try:
+                return await prepare(None)
+            finally:
+                inputs.clear()
+
+        if not self.budget.has_share:
+            return await drafting.hoping(self.deployment, model, attempt)
+        # A hope that fails would need the inputs again.
+        held = await self.budget.spend(stage())
+        return Inferred(held[0].route.model, await self._attend(held, read))
+
+    async def fetch(
+        self, uri: str | None, load: Callable[[], Awaitable[V]], form: costs.Form, after: Awaitable[None] | None = None
+    ) -> V:
+        """What `load` reads from `uri`. If that is large, this task has a share for it and for its reply in `form`."""
+        stored = await self.deployment.storage.head(uri) if uri else None
+        if stored is None or stored.size <= FREE_BYTES:
+            self.budget.check(costs.of_result(value := await load(), form), "The reply")
+            return value
+        if after:
+            await after
+        needed = costs.RESULT_RATE * stored.size
+        while True:
+            self.budget.check(needed, "The reply")
+            await self.budget.take(needed)
+            value = await load()
+            if self.budget.resize(needed := await asyncio.to_thread(costs.of_result, value, form)):
+                return value
+            del value
+
+    async def result(self, job: AsyncJob[V], form: costs.Form) -> V:
+        """The output of a job that succeeded."""
+        if (value := job.result_at_hand()) is not None:
+            return value
+        return await self.fetch(_stored_at(await self.deployment.jobs.read(job.id)), job.result, form)
 
     async def embed(self, model: str | None, url: str) -> str:
         """Runs a job for a caller who waits, and answers a signed link to the embedding."""
 
-        async def link(job: AsyncJob[Any]) -> str:
+        async def link(job: AsyncJob[Any], _: bytes) -> str:
             status = await job.wait()
             if status.error:
                 raise status.error
@@ -68,32 +129,37 @@ class Service:
 
         drafting.check_image(url)
         chunks = drafting.embed_drafts(self.deployment, [url], None, model, EmbedRequest())
-        ((draft,),) = [chunk async for chunk in chunks]
-        return await self._attend(draft, link)
+        (held,) = [chunk async for chunk in chunks]
+        return await self._attend(held, link)
 
     async def link_outputs(self, job: AsyncJob[Tensors]) -> str:
         """A signed link to a finished job's tensors. Workers write no .npz, so it is made when first asked for."""
         deployment = self.deployment
         uri = deployment.layout.staging(job.id) + "outputs.npz"
         if not await deployment.storage.head(uri):
-            data = await asyncio.to_thread(to_npz, await job.result())
+            data = await asyncio.to_thread(to_npz, await self.result(job, "npz"))
             await deployment.jobs.note_staging([job.id], 60)
             await deployment.storage.put(uri, data)
         return await deployment.storage.link(uri)
 
-    async def _attend(self, draft: Draft, read: Callable[[AsyncJob[Any]], Awaitable[T]]) -> T:
-        """The job lasts only as long as its caller: it is forgotten once read, and cancelled if they leave."""
+    async def _attend(self, held: list[Draft], read: Callable[[AsyncJob[Any], bytes], Awaitable[T]]) -> T:
+        """The job lasts only as long as its caller: it is forgotten once read, and cancelled if they leave.
+
+        The submit takes the one draft out of `held`, so that no caller keeps its bytes while it waits.
+        """
+        job_id = held[0].id
         try:
-            return await read(AsyncJob(self._connect, draft.id, await self._convoy.join(draft)))
+            final = await self._convoy.join(held)
+            return await read(AsyncJob(self._connect, job_id, final), final)
         finally:
             if not self._delivered:
                 self.spawn(self._forget_soon())
-            self._delivered.append(draft.id)
+            self._delivered.append(job_id)
 
-    async def _escort(self, group: list[tuple[Draft, asyncio.Future[bytes]]]) -> None:
+    async def _escort(self, group: list[tuple[list[Draft], asyncio.Future[bytes]]]) -> None:
         """Submits the jobs, and gives each caller the final record of theirs."""
-        refusals = await self.deployment.submitter.submit_each([draft for draft, _ in group])
-        waiting = {draft.id: ended for draft, ended in group}
+        waiting = {held[0].id: ended for held, ended in group}
+        refusals = await self.deployment.submitter.submit_each([held.pop() for held, _ in group])
         for ended, refusal in zip(waiting.values(), refusals, strict=True):
             if refusal:
                 settle(ended, refusal)

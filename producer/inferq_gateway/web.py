@@ -6,11 +6,12 @@ from typing import Annotated, Any
 from fastapi import Depends, Query
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive
+from starlette.types import Receive, Scope, Send
 
 from inferq.errors import Code, InferqError
 from inferq.text import storable
 from inferq_gateway import wire
+from inferq_gateway.budget import FREE_BYTES, Budget
 from inferq_gateway.service import Service
 
 STATUSES: dict[Code, int] = {
@@ -34,6 +35,8 @@ STATUSES: dict[Code, int] = {
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
 _UNWATCHED_SECONDS = 0.05
+STOPPING = "The gateway is stopping. Send the request again."
+_SLICE_BYTES = 256 * 1024
 
 
 async def _service(request: Request) -> Service:
@@ -50,6 +53,25 @@ class Json(Response):
 
     def render(self, content: Any) -> bytes:
         return wire.dumps(content)
+
+
+class _Sliced(Response):
+    """Goes out as fast as the client reads, so that its task, and with it its share, lasts as long as its bytes."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        for start in range(0, len(self.body), _SLICE_BYTES):
+            piece = self.body[start : start + _SLICE_BYTES]
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+def result_reply(budget: Budget, body: bytes, media_type: str, headers: dict[str, str] | None = None) -> Response:
+    """Return it at once: the task's share shrinks to the size of `body`."""
+    if len(body) <= FREE_BYTES:
+        return Response(body, 200, headers, media_type)
+    budget.resize(len(body))
+    return _Sliced(body, 200, headers, media_type)
 
 
 def accepted(content: object, location: str | None) -> Response:
@@ -98,4 +120,4 @@ class WhileConnected:
         if kind is asyncio.CancelledError and self._task:
             self._task.uncancel()
             # A caller who is still there to read this was cancelled by the server's shutdown.
-            raise InferqError("unavailable", "The gateway is stopping. Send the request again.") from None
+            raise InferqError("unavailable", STOPPING) from None

@@ -1,9 +1,10 @@
 """The body of an infer call over HTTP: JSON, perhaps followed by the bytes of some of its tensors."""
 
+import functools
 from typing import Any
 
 from inferq.tensors import Array, Tensors, datatype_of
-from inferq_gateway import wire
+from inferq_gateway import costs, wire
 from inferq_gateway.kserve import protocol
 from inferq_gateway.kserve.protocol import Call
 from inferq_gateway.wire import bad, shown
@@ -11,11 +12,20 @@ from inferq_gateway.wire import bad, shown
 HEADER_LENGTH = "inference-header-content-length"
 
 
+@functools.lru_cache(maxsize=256)
+def body_format(header_length: str | None) -> costs.Format:
+    return costs.json_then_binary(int(header_length)) if header_length and _is_count(header_length) else costs.JSON
+
+
+def _is_count(text: str) -> bool:
+    return text.isdecimal() and len(text) <= 18
+
+
 def split(body: bytes, header_length: str | None) -> tuple[dict[str, Any], memoryview]:
     """The JSON object at the start of the body, and the bytes after it."""
     view, end = memoryview(body), len(body)
     if header_length is not None:
-        if not header_length.isdecimal() or len(header_length) > 18 or int(header_length) > end:
+        if not _is_count(header_length) or int(header_length) > end:
             raise bad(f"Inference-Header-Content-Length is {shown(header_length)}, but the body has {end:,} bytes.")
         end = int(header_length)
     fields = wire.loads(view[:end])

@@ -17,7 +17,7 @@ from inferq.tensors import DTYPES
 from inferq_gateway import bodies, wire
 from inferq_gateway.kserve import codec, protocol
 from inferq_gateway.kserve.protocol import Protocol
-from inferq_gateway.web import Json, WhileConnected, error_reply
+from inferq_gateway.web import Json, WhileConnected, error_reply, result_reply
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -73,8 +73,10 @@ def per_model(add: Callable[..., Callable[[F], F]], suffix: str, **extra: Any) -
 @per_model(router.post, "/infer", **bodies.described({bodies.JSON: _CALL, bodies.BINARY: bodies.FILE}))
 async def infer(kserve: Kserve, request: Request, name: str, version: Version) -> Response:
     """Runs the model and waits for its outputs."""
-    body = await bodies.read(request, kserve.service.settings.max_request_bytes)
-    call = await wire.sized(len(body), codec.decode, body, request.headers.get(codec.HEADER_LENGTH))
+    service, json_length = kserve.service, request.headers.get(codec.HEADER_LENGTH)
+    body = await bodies.read(service, request, service.settings.max_request_bytes, codec.body_format(json_length))
+    call = await wire.sized(len(body), codec.decode, body, json_length)
+    del body
     with WhileConnected(request.receive):
         inferred = await kserve.infer(protocol.reference(name, version), call)
     ran = name.partition(":")[0], inferred.ref.partition(":")[2]
@@ -84,7 +86,7 @@ async def infer(kserve: Kserve, request: Request, name: str, version: Version) -
     if (encoding := request.headers.get("accept-encoding", "")) in bodies.WINDOW_BITS:
         reply = await wire.sized(len(reply), zlib.compress, reply, 1, bodies.WINDOW_BITS[encoding])
         headers["content-encoding"] = encoding
-    return Response(reply, 200, headers, bodies.JSON if length is None else bodies.BINARY)
+    return result_reply(service.budget, reply, bodies.JSON if length is None else bodies.BINARY, headers)
 
 
 class InferShortcut:

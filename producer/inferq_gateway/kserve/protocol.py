@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from importlib.metadata import version as package_version
 from typing import Any, NamedTuple
 
@@ -81,8 +81,10 @@ class Protocol:
         self._catalog = service.deployment.catalog
         self._texts: dict[str, str] = {}
 
-    async def infer(self, ref: str, call: Call) -> Inferred:
-        inferred = await self.service.infer(ref, call.inputs, [each.name for each in call.outputs])
+    async def infer(self, ref: str, call: Call, after: Awaitable[None] | None = None) -> Inferred:
+        as_text = any(each.classes or not each.binary for each in call.outputs) if call.outputs else not call.binary
+        names = [each.name for each in call.outputs]
+        inferred = await self.service.infer(ref, call.inputs, names, "json" if as_text else "binary", after)
         for name, count in {each.name: each.classes for each in call.outputs if each.classes}.items():
             spec, scores = await self._catalog.resolve(inferred.ref), inferred.outputs[name]
             file = next(each.labels for each in spec.outputs if each.name == name)

@@ -1,7 +1,8 @@
 """The protocol over gRPC."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -10,8 +11,11 @@ from tritonclient.grpc import service_pb2 as pb
 
 from inferq.errors import InferqError
 from inferq.tensors import Tensors, datatype_of
+from inferq.text import size
 from inferq_gateway import access, wire
+from inferq_gateway.budget import FREE_BYTES
 from inferq_gateway.kserve import protocol
+from inferq_gateway.kserve.intake import Intake
 from inferq_gateway.kserve.protocol import Call, Protocol
 from inferq_gateway.service import Inferred
 from inferq_gateway.web import STATUSES
@@ -19,6 +23,7 @@ from inferq_gateway.web import STATUSES
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _OPEN = ("ServerLive", "ServerReady")
 _STREAM_WINDOW = 256
+_UNTIMED = contextlib.nullcontext()
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     403: grpc.StatusCode.PERMISSION_DENIED,
@@ -74,14 +79,21 @@ def _encode(model: str, call: Call, inferred: Inferred, streamed: bool) -> bytes
     return encoded
 
 
-def _unary(answer: Callable[[bytes], Awaitable[bytes]]) -> Any:
-    async def handle(data: bytes, context: Any) -> Any:
+def _failure(error: InferqError, call_id: str) -> bytes:
+    reply = pb.ModelStreamInferResponse(error_message=error.message, infer_response={"id": call_id})
+    return bytes(reply.SerializeToString())
+
+
+def _unary(answer: Callable[[Any], Awaitable[bytes]]) -> Any:
+    """To a client it is unary. A unary handler would be called only once grpc had read the whole message."""
+
+    async def handle(_: object, context: Any) -> Any:
         try:
-            return await answer(data)
+            return await answer(context)
         except InferqError as error:
             await context.abort(_CODES[STATUSES[error.code]], error.message)
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
 def _refusing(code: Any, message: str) -> Any:
@@ -94,14 +106,14 @@ def _refusing(code: Any, message: str) -> Any:
 
 
 class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, kserve: Protocol, token: str | None) -> None:
-        self._kserve = kserve
+    def __init__(self, kserve: Protocol, intake: Intake, token: str | None) -> None:
+        self._kserve, self._intake, self._budget = kserve, intake, kserve.service.budget
         self._token = token.encode() if token else None
         self._unauthenticated = _refusing(grpc.StatusCode.UNAUTHENTICATED, access.NEEDS_TOKEN)
         no_memory = _refusing(grpc.StatusCode.UNIMPLEMENTED, protocol.NO_SHARED_MEMORY)
         no_settings = _refusing(grpc.StatusCode.UNIMPLEMENTED, protocol.NO_SETTINGS)
         handlers = {
-            "ModelInfer": _unary(self._infer),
+            "ModelInfer": _unary(self._call),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
             "SystemSharedMemoryRegister": no_memory,
             "CudaSharedMemoryRegister": no_memory,
@@ -121,7 +133,11 @@ class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
         return self._handlers.get(call.method)
 
     def _plain(self, method: Any) -> Any:
-        async def answer(data: bytes) -> bytes:
+        async def answer(context: Any) -> bytes:
+            # Those that need no token have no fields, so what a stranger sends is never read.
+            data = b"" if method.name in _OPEN else await self._intake.read(context)
+            if len(data) > FREE_BYTES:
+                raise InferqError("too_large", f"A {method.name} request is over the limit of {size(FREE_BYTES)}.")
             fields = await self._fields(method.name, _parse(getattr(pb, method.input_type.name), data))
             encoded: bytes = getattr(pb, method.output_type.name)(**fields).SerializeToString()
             return encoded
@@ -154,43 +170,73 @@ class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
         # What is left lists or clears shared memory regions, of which there are none.
         return {}
 
-    async def _infer(self, data: bytes, streamed: bool = False) -> bytes:
-        request = None
+    async def _call(self, context: Any) -> bytes:
+        reply = await self._infer(await self._intake.receive(context))
+        if len(reply) > FREE_BYTES:
+            self._intake.limit_task()  # grpc goes on to send the reply in this task.
+        return reply
+
+    async def _infer(self, held: list[bytes], streamed: bool = False, after: Awaitable[None] | None = None) -> bytes:
+        """Takes the message out of `held`, so that it is not kept while the job runs."""
+        count, call_id = len(held[0]), ""
         try:
-            request = await wire.sized(len(data), _parse, pb.ModelInferRequest, data)
-            call = await wire.sized(len(data), _decode, request)
-            inferred = await self._kserve.infer(protocol.reference(request.model_name, request.model_version), call)
+            request = await wire.sized(count, _parse, pb.ModelInferRequest, held.pop())
+            call_id, name, version = request.id, request.model_name, request.model_version
+            call = await wire.sized(count, _decode, request)
+            del request
+            inferred = await self._kserve.infer(protocol.reference(name, version), call, after)
         except InferqError as error:
             if not streamed:
                 raise
-            about = {"id": request.id if request else ""}
-            failed: bytes = pb.ModelStreamInferResponse(
-                error_message=error.message, infer_response=about
-            ).SerializeToString()
-            return failed
-        return await wire.sized(wire.weight(inferred.outputs), _encode, request.model_name, call, inferred, streamed)
+            self._budget.release()
+            return _failure(error, call_id)
+        reply = await wire.sized(wire.weight(inferred.outputs), _encode, name, call, inferred, streamed)
+        if len(reply) > FREE_BYTES:
+            self._budget.resize(2 * len(reply))  # grpc sends a copy.
+        return reply
 
-    async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> None:
-        """Runs the requests side by side, so that they batch, and answers them in order."""
-        pending: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_STREAM_WINDOW)
+    async def _stream(self, _: object, context: Any) -> None:
+        """Runs the requests side by side, so that they batch, and answers them in order.
 
-        async def reply() -> None:
-            while task := await pending.get():
-                await context.write(await task)
+        A reply takes its share only when it is next, since it might otherwise keep an earlier one from having any.
+        """
+        window = asyncio.Semaphore(_STREAM_WINDOW)
 
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(reply())
-            async for data in requests:
-                await pending.put(tasks.create_task(self._infer(data, streamed=True)))
-            await pending.put(None)
+        async def answer(held: list[bytes], admitted: asyncio.Event | None, after: asyncio.Task[None] | None) -> None:
+            try:
+                if admitted:
+                    await self._intake.admit(held, admitted)
+                reply = await self._infer(held, True, after)
+            except InferqError as error:
+                held.clear()
+                self._budget.release()
+                reply = _failure(error, "")
+            if after:
+                await after
+            async with asyncio.timeout(self._intake.message_seconds) if len(reply) > FREE_BYTES else _UNTIMED:
+                await context.write(reply)
+            window.release()
+
+        last = None
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while (held := [await context.read()])[0] is not grpc.aio.EOF:
+                    admitted = asyncio.Event() if len(held[0]) > FREE_BYTES else None
+                    last = tasks.create_task(answer(held, admitted, last))
+                    if admitted:
+                        await admitted.wait()
+                    await window.acquire()
+        except* TimeoutError:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "The stream's replies were not read in time.")
 
 
-def make_server(kserve: Protocol, token: str | None) -> Any:
+def make_server(kserve: Protocol, intake: Intake, token: str | None) -> Any:
     options = {
-        "grpc.max_receive_message_length": min(kserve.service.settings.max_request_bytes, 2**31 - 1),
+        **intake.options(),
         # By default a second gateway would share the port, and a burst of calls would be partly cancelled.
         "grpc.so_reuseport": 0,
         "grpc.server.max_pending_requests": 100_000,
         "grpc.server.max_pending_requests_hard_limit": 100_000,
     }
-    return grpc.aio.server(handlers=[Handlers(kserve, token)], options=[(k, int(v)) for k, v in options.items()])
+    handlers = [Handlers(kserve, intake, token)]
+    return grpc.aio.server(handlers=handlers, options=[(k, int(v)) for k, v in options.items()])

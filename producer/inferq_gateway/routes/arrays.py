@@ -9,7 +9,9 @@ from starlette.responses import Response
 from inferq import tensors
 from inferq.tensors import Array, Tensors
 from inferq_gateway import bodies, wire
+from inferq_gateway.budget import Budget
 from inferq_gateway.kserve import codec
+from inferq_gateway.web import result_reply
 
 RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {bodies.BINARY: {"schema": bodies.FILE}}}}
 
@@ -33,12 +35,12 @@ def _as_json(value: Array | Tensors) -> bytes:
     return wire.dumps(entry("embedding", value))
 
 
-async def reply(value: Array | Tensors, as_json: bool) -> Response:
+async def reply(budget: Budget, value: Array | Tensors, as_json: bool) -> Response:
     """One array is an .npy, and several by name are an .npz."""
     several = isinstance(value, dict)
     size = wire.weight(value) if isinstance(value, dict) else value.nbytes
     if as_json:
-        return Response(await wire.sized(size, _as_json, value), media_type=bodies.JSON)
+        return result_reply(budget, await wire.sized(size, _as_json, value), bodies.JSON)
     data = await wire.sized(size, tensors.to_npz if several else tensors.to_npy, value)
     name = "outputs.npz" if several else "embedding.npy"
-    return Response(data, 200, {"Content-Disposition": f'attachment; filename="{name}"'}, bodies.BINARY)
+    return result_reply(budget, data, bodies.BINARY, {"Content-Disposition": f'attachment; filename="{name}"'})

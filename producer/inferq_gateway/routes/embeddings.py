@@ -1,5 +1,6 @@
 """Embeddings under the caller's keys, and the one route of the service that inferq replaces."""
 
+import functools
 from typing import Any
 
 from fastapi import APIRouter
@@ -11,8 +12,9 @@ from starlette.responses import Response
 from inferq import tensors
 from inferq.errors import InferqError, JobFailed
 from inferq.specs import split_ref
+from inferq.storage.layout import file_name
 from inferq.text import printable
-from inferq_gateway import bodies, wire
+from inferq_gateway import bodies, costs, wire
 from inferq_gateway.routes import arrays
 from inferq_gateway.service import Service
 from inferq_gateway.web import Json, Served, WhileConnected, error_reply
@@ -28,6 +30,8 @@ register_url_convertor("text", _AnyText())
 
 _BY_KEY = "/v1/embeddings/{model}/{key:text}"
 _ARRAY = {bodies.JSON: {"type": "array", "items": {}}, bodies.BINARY: bodies.FILE}
+_NPY_MARK = b"\x93NUMPY"
+_NPY_RATE = 12  # one byte may become a float32, which is then copied
 _IMAGE_FAULTS = ("fetch_denied", "fetch_failed", "timeout", "too_large")
 
 
@@ -35,19 +39,31 @@ _IMAGE_FAULTS = ("fetch_denied", "fetch_failed", "timeout", "too_large")
 async def get_embedding(
     service: Served, model: str, key: str, as_json: arrays.WantsJson, output: str | None = None
 ) -> Response:
-    return await arrays.reply(await service.q.embeddings.get(model, key, output=output), as_json)
+    spec = await service.deployment.model(model)
+    uri = service.deployment.layout.by_key(spec.ref, file_name(key), spec.other_output(output))
+    load = functools.partial(service.q.embeddings.get, spec.ref, key, output=output)
+    return await arrays.reply(service.budget, await service.fetch(uri, load, "json" if as_json else "npz"), as_json)
 
 
 @router.put(_BY_KEY, openapi_extra=bodies.described(_ARRAY))
 async def put_embedding(service: Served, request: Request, model: str, key: str, output: str | None = None) -> Response:
     """Stores an .npy file, a JSON list, or the JSON that GET gives, in place of what was there."""
-    body = await bodies.read(request, service.settings.max_request_bytes)
+
+    def cost(body: bytes) -> int:
+        if body.startswith(_NPY_MARK):
+            return _NPY_RATE * len(body)
+        bodies.check_json(service, len(body))
+        return costs.of_json(body)
+
+    json_bytes = costs.JSON.json_bytes if bodies.media_type(request) == bodies.JSON else 0
+    form = costs.Format(_NPY_RATE, cost, json_bytes)
+    body = await bodies.read(service, request, service.settings.max_request_bytes, form)
     array = await wire.sized(len(body), _array, body)
     return Json({"uri": await service.q.embeddings.put(model, key, array, output=output)})
 
 
 def _array(body: bytes) -> Any:
-    if body.startswith(b"\x93NUMPY"):
+    if body.startswith(_NPY_MARK):
         try:
             return tensors.from_npy(body)
         except Exception as error:  # NumPy's header parser lets through whatever Python's own raises.
@@ -76,6 +92,7 @@ class OldCall(BaseModel):
 async def embed_and_wait(service: Served, request: Request) -> Response:
     """Embeds the image, and answers `{"msg": LINK}` with a signed link to its .npy."""
     call = bodies.checked(OldCall, await bodies.read_json(request))
+    service.budget.release()
     try:
         with WhileConnected(request.receive):
             model = await _model(service, call.onnx_name) if call.onnx_name else None

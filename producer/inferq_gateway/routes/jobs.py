@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from inferq import callbacks
 from inferq.errors import Code, InferqError, WaitTimeout
-from inferq.jobs import AsyncJob, Uploaded
+from inferq.jobs import AsyncJob
 from inferq.messages import Kind
 from inferq.records import JobStatus, State
 from inferq_gateway.routes import arrays
@@ -76,5 +76,6 @@ async def get_result(service: Served, request: Request, id: str, as_json: arrays
         return error_reply(request.scope["path"], status.error or unfinished, 409)
     if status.kind == "callback":
         return Json({})
-    result = await job.result()
-    return Json(dataclasses.asdict(result)) if isinstance(result, Uploaded) else await arrays.reply(result, as_json)
+    if status.kind == "upload":
+        return Json(dataclasses.asdict(await job.result()))
+    return await arrays.reply(service.budget, await service.result(job, "json" if as_json else "npz"), as_json)

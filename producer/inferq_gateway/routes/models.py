@@ -16,7 +16,7 @@ from inferq.settings import POOL_PATTERN
 from inferq.specs import Frozen, Pooling, Precision, check_name
 from inferq.text import printable
 from inferq.uploads import SOURCE_FOLDER, UploadOptions
-from inferq_gateway import bodies, wire
+from inferq_gateway import bodies, spool, wire
 from inferq_gateway.bodies import Body
 from inferq_gateway.routes.submit import Accepted
 from inferq_gateway.web import Json, Served, accepted
@@ -78,7 +78,7 @@ async def upload_model(service: Served, request: Request, name: str, given: Anno
             deployment, name, {}, source.removeprefix("hf:"), options, printable(source)
         )
     else:
-        with tempfile.NamedTemporaryFile(prefix="inferq-") as file:
+        with spool.disk_errors(), tempfile.NamedTemporaryFile(prefix="inferq-") as file:
             await bodies.save(request, service.settings.max_model_bytes, file)
             called = _file_name(file.read(_TAR_MARK.stop))
             files = {f"{SOURCE_FOLDER}/{called}": Path(file.name)}
@@ -107,12 +107,13 @@ class _PassingFile(FileResponse):
 @router.get("/models/{name}/download", response_class=FileResponse)
 async def download_model(service: Served, name: str) -> Response:
     """The version as a .tar.gz of a Triton model folder."""
-    folder = tempfile.mkdtemp(prefix="inferq-")
-    try:
-        path = await service.q.models.download(name, folder)
-    except BaseException:
-        shutil.rmtree(folder)
-        raise
+    with spool.disk_errors():
+        folder = tempfile.mkdtemp(prefix="inferq-")
+        try:
+            path = await service.q.models.download(name, folder)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
     return _PassingFile(path, media_type="application/gzip", filename=path.name)
 
 

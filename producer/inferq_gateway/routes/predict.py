@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from inferq.tensors import DTYPES, Array, Tensors, datatype_of
-from inferq_gateway import bodies, wire
+from inferq_gateway import bodies, costs, wire
 from inferq_gateway.kserve.http import Version, per_model
 from inferq_gateway.kserve.protocol import reference
-from inferq_gateway.web import Served, WhileConnected
+from inferq_gateway.web import Served, WhileConnected, result_reply
 
 router = APIRouter(prefix="/v1", tags=["ONNX Runtime Server"])
 
@@ -23,6 +23,9 @@ _PROTOBUF = "application/x-protobuf"
 _BINARY_TYPES = (_PROTOBUF, "application/vnd.google.protobuf", bodies.BINARY)
 _NUMBERS = {name: helper.np_dtype_to_tensor_dtype(dtype) for name, dtype in DTYPES.items()}
 _DATATYPES: dict[int, str] = {number: name for name, number in _NUMBERS.items()}
+_FIELDS = {4: costs.FP32_RATE, 6: costs.STRING_RATE, 9: costs.RAW_RATE, 10: costs.FP64_RATE}  # of a TensorProto
+_AS_PROTOBUF = costs.Format(costs.RAW_RATE, lambda body: costs.of_protobuf(body, {2: {2: _FIELDS}}))
+_AS_JSON = costs.JSON._replace(cost=lambda body: 2 * costs.of_json(body))  # It is parsed, and then made a message.
 
 
 @functools.cache
@@ -90,9 +93,12 @@ async def predict(service: Served, request: Request, name: str, version: Version
     given, accept = bodies.media_type(request), request.headers.get("accept", "")
     if given not in (*_BINARY_TYPES, bodies.JSON):
         raise wire.bad(f"The Content-Type must be one of {', '.join(_BINARY_TYPES)} and {bodies.JSON}.")
-    body = await bodies.read(request, service.settings.max_request_bytes)
+    form = _AS_JSON if given == bodies.JSON else _AS_PROTOBUF
+    body = await bodies.read(service, request, service.settings.max_request_bytes, form)
     inputs, wanted = await wire.sized(len(body), _decode, body, given == bodies.JSON)
-    with WhileConnected(request.receive):
-        outputs = (await service.infer(reference(name, version), inputs, wanted)).outputs
+    del body
     answer = next((each for each in (*_BINARY_TYPES, bodies.JSON) if each in accept), bodies.BINARY)
-    return Response(await wire.sized(wire.weight(outputs), _encode, outputs, answer == bodies.JSON), media_type=answer)
+    as_json = answer == bodies.JSON
+    with WhileConnected(request.receive):
+        _, outputs = await service.infer(reference(name, version), inputs, wanted, "json" if as_json else "binary")
+    return result_reply(service.budget, await wire.sized(wire.weight(outputs), _encode, outputs, as_json), answer)

@@ -23,7 +23,9 @@ _POLL_SECONDS = 0.25
 
 
 class Start(Body):
-    sources: list[str] = Field(min_length=1, description="Image URLs, and s3:// prefixes, manifests and tars.")
+    sources: list[str] = Field(
+        min_length=1, fail_fast=True, description="Image URLs, and s3:// prefixes, manifests and tars."
+    )
     out: str | None = Field(None, description="An s3:// prefix. By default, a new one under runs/ in the bucket.")
     model: str | None = None
     column: str | None = None

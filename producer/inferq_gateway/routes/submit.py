@@ -14,8 +14,9 @@ from inferq import callbacks, drafting, tensors
 from inferq.jobstore.submitter import Draft
 from inferq.messages import EmbedRequest
 from inferq.records import Record, State
-from inferq_gateway import bodies, wire
+from inferq_gateway import bodies, costs, spool, wire
 from inferq_gateway.bodies import Body
+from inferq_gateway.budget import FREE_BYTES
 from inferq_gateway.kserve import codec
 from inferq_gateway.kserve.http import TENSOR
 from inferq_gateway.service import Service
@@ -54,12 +55,12 @@ class EmbedUrl(Body, EmbedOptions):
 class Infer(Body):
     model: str = Field(min_length=1)
     inputs: Any
-    outputs: list[str] = []
+    outputs: list[str] = Field([], fail_fast=True)
     top_k: int = Field(0, ge=0)
     callback_url: str | None = None
 
 
-_EMBED_URLS = TypeAdapter[list[EmbedUrl]](Annotated[list[EmbedUrl], Field(max_length=_MOST_JOBS)])
+_EMBED_URLS = TypeAdapter[list[EmbedUrl]](Annotated[list[EmbedUrl], Field(max_length=_MOST_JOBS, fail_fast=True)])
 _ONE, _FORM, _INFER = (each.model_json_schema() for each in (EmbedUrl, EmbedOptions, Infer))
 _FORM["properties"]["file"] = bodies.FILE
 _INFER["properties"]["inputs"] = {
@@ -87,9 +88,10 @@ async def embed(
     images: list[tuple[str | bytes, EmbedOptions]]
     several = False
     if kind == _MULTIPART:
-        images = [await _read_form(request, limit)]
+        with spool.disk_errors():
+            images = [await _read_form(service, request, limit)]
     elif kind == bodies.BINARY or kind.startswith("image/"):
-        images = [(await bodies.read(request, limit), options)]
+        images = [(await bodies.read(service, request, limit, costs.IMAGE), options)]
     else:
         fields = await bodies.read_json(request)
         several = isinstance(fields, list)
@@ -120,8 +122,9 @@ async def _one_chunk(drafts: list[Draft]) -> AsyncIterator[list[Draft]]:
     yield drafts
 
 
-async def _read_form(request: Request, limit: int) -> tuple[bytes, EmbedOptions]:
+async def _read_form(service: Service, request: Request, limit: int) -> tuple[bytes, EmbedOptions]:
     parser = MultiPartParser(request.headers, bodies.chunks(request, limit + _FORM_BYTES), max_files=1, max_fields=16)
+    parser.spool_max_size, parser.max_part_size = spool.IN_MEMORY_BYTES, _FORM_BYTES
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -131,6 +134,8 @@ async def _read_form(request: Request, limit: int) -> tuple[bytes, EmbedOptions]
         if file is None:
             raise wire.bad("The form has no file. With curl, send it as -F file=@cat.jpg.")
         fields = {name: value for name, value in form.items() if isinstance(value, str) and value}
+        if file.size and file.size > FREE_BYTES:
+            await service.budget.take(file.size)
         return await file.read(), bodies.checked(EmbedOptions, fields)
     finally:
         await form.close()
@@ -139,8 +144,9 @@ async def _read_form(request: Request, limit: int) -> tuple[bytes, EmbedOptions]
 @router.post("/infer", status_code=202, response_model=Accepted, openapi_extra=bodies.described({bodies.JSON: _INFER}))
 async def infer(service: Served, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues tensors for a model."""
-    body = await bodies.read(request, service.settings.max_request_bytes)
-    fields, data = await wire.sized(len(body), codec.split, body, request.headers.get(codec.HEADER_LENGTH))
+    json_length = request.headers.get(codec.HEADER_LENGTH)
+    body = await bodies.read(service, request, service.settings.max_request_bytes, codec.body_format(json_length))
+    fields, data = await wire.sized(len(body), codec.split, body, json_length)
     call = bodies.checked(Infer, fields)
     if isinstance(call.inputs, dict):
         spec = await service.deployment.model(call.model)
