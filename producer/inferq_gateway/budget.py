@@ -39,6 +39,10 @@ class Budget:
         self._timer: asyncio.TimerHandle | None = None
 
     @property
+    def used(self) -> int:
+        return self._small.used + self._large.used
+
+    @property
     def has_share(self) -> bool:
         return bool(self._shares) and asyncio.current_task() in self._shares
 
@@ -74,9 +78,13 @@ class Budget:
 
     async def spend(self, work: Coroutine[Any, Any, T]) -> T:
         """Passes this task's share to `work`, which is never cancelled: its threads would go on using the memory."""
-        task = asyncio.create_task(work)
-        self._assign(task, self._shares.pop(asyncio.current_task()))
+        self.pass_to(task := asyncio.create_task(work))
         return await asyncio.shield(task)
+
+    def pass_to(self, task: asyncio.Task[Any]) -> None:
+        """Gives `task` this task's share, if it has one."""
+        if self.has_share:
+            self._assign(task, self._shares.pop(asyncio.current_task()))
 
     def _slots_for(self, cost: int) -> Slots:
         return self._small if cost <= self.largest_small else self._large

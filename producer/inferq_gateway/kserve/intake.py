@@ -13,7 +13,9 @@ from inferq.slots import Slots
 from inferq_gateway import costs, spool, wire
 from inferq_gateway.budget import FREE_BYTES, Budget
 
-_READERS = 2
+_TURN_SECONDS = 0.1
+_GROWTH_BYTES = 500_000
+_DRIFT_BYTES = 64 << 20
 _MOST_CREDIT = 256
 _MOST_PEERS = 10_000
 _WINDOW_BYTES = 256 * 1024
@@ -31,13 +33,14 @@ class Intake:
     def __init__(self, budget: Budget, settings: Settings) -> None:
         self._budget, self._settings = budget, settings
         self.message_seconds = 4 * settings.gateway_stall_seconds
-        self._turns = Slots(lambda: _READERS)
-        self._with_turn: set[object] = set()
+        self._turns = Slots(lambda: max(1, budget.total >> 30))
+        self._with_turn: dict[object, asyncio.TimerHandle] = {}
         self._credit: dict[str, int] = {}
         self._reading: dict[asyncio.Task[Any] | None, float] = {}
+        self._small_bytes = budget.largest_small // costs.RAW_RATE
         self._clock = 0.0
         self._process = psutil.Process()
-        self._ample_rss = self._process.memory_info().rss + budget.total // 2
+        self._ample_rss = self._process.memory_info().rss + max(budget.total // 4, _DRIFT_BYTES)
 
     def options(self) -> dict[str, float]:
         stall_ms = 1000 * self._settings.gateway_stall_seconds
@@ -73,31 +76,32 @@ class Intake:
             raise wire.bad("The call has no request.")
         return data
 
-    async def receive(self, context: Any) -> list[bytes]:
-        """An infer call's message, under this task's share if it needs one."""
+    async def receive(self, context: Any, *, streamed: bool = False) -> list[bytes]:
+        """An infer message, under this task's share if it needs one. At the end of a stream, the list is empty."""
         peer, task = context.peer(), None
         if credit := self._credit.get(peer):
             self._credit[peer] = credit - 1
         else:
             await self._turns.acquire()
-            self._with_turn.add(task := asyncio.current_task())
+            self._watch_turn(task := asyncio.current_task(), self._process.memory_info().rss, self._clock)
         try:
-            held = [await self.read(context)]
-            is_small = len(held[0]) * costs.RAW_RATE <= self._budget.largest_small
-            self._credit[peer] = min(self._credit.get(peer, 0) + (1 if task else 2), _MOST_CREDIT) if is_small else 0
-            if len(held[0]) > FREE_BYTES:
+            # A stream may idle, and so has no deadline.
+            held = [await (context.read() if streamed else self.read(context))]
+            if held[0] is grpc.aio.EOF:
+                return []
+            count, earned = len(held[0]), self._credit.get(peer, 0) + (1 if task else 2)
+            if count > self._small_bytes:
+                self._credit[peer] = 0
+            elif earned <= _MOST_CREDIT:
+                self._credit[peer] = earned
+            if count > FREE_BYTES:
+                if task in self._with_turn:
+                    self._with_turn[task].cancel()  # The turn lasts until the message is charged or on disk.
                 await spool.admit(self._budget, held, _cost, functools.partial(self._end_turn, task))
             return held
         finally:
             if task:
                 self._end_turn(task)
-
-    async def admit(self, held: list[bytes], tried: asyncio.Event) -> None:
-        """The same for a message of a stream, which may idle and so cannot be given a turn or a deadline."""
-        try:
-            await spool.admit(self._budget, held, _cost)
-        finally:
-            tried.set()
 
     def limit_task(self) -> None:
         """Cancels this task, and so ends its share, unless it is done in the time that a message has."""
@@ -106,19 +110,30 @@ class Intake:
         timer = asyncio.get_running_loop().call_later(self.message_seconds, task.cancel)
         task.add_done_callback(lambda _: timer.cancel())
 
+    def _watch_turn(self, task: object, rss: int, since: float) -> None:
+        """The process's memory is the only sign that a message is arriving. An idle call is read on without a turn."""
+
+        def look() -> None:
+            now = self._process.memory_info().rss
+            is_idle = abs(now - rss) < _GROWTH_BYTES and now - self._budget.used < self._ample_rss
+            if is_idle or self._clock - since > self.message_seconds:
+                self._end_turn(task)
+            else:
+                self._watch_turn(task, now, since)
+
+        self._with_turn[task] = asyncio.get_running_loop().call_later(_TURN_SECONDS, look)
+
     def _end_turn(self, task: object) -> None:
-        if task in self._with_turn:
-            self._with_turn.remove(task)
+        if (timer := self._with_turn.pop(task, None)) is not None:
+            timer.cancel()
             self._turns.release()
 
     def tick(self, seconds: float) -> None:
-        """Times out slow calls. Before that they lose their turn, as long as what they have sent leaves room."""
+        """Times out the calls whose message is late."""
         for task, since in list(self._reading.items()):
             if task and self._clock - since >= self.message_seconds:
                 del self._reading[task]
                 task.cancel()
-            elif since < self._clock and task in self._with_turn and self._process.memory_info().rss < self._ample_rss:
-                self._end_turn(task)
         self._clock += seconds
         if len(self._credit) > _MOST_PEERS:
             self._credit.clear()

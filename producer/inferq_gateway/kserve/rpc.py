@@ -202,32 +202,33 @@ class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
         """
         window = asyncio.Semaphore(_STREAM_WINDOW)
 
-        async def answer(held: list[bytes], admitted: asyncio.Event | None, after: asyncio.Task[None] | None) -> None:
-            try:
-                if admitted:
-                    await self._intake.admit(held, admitted)
-                reply = await self._infer(held, True, after)
-            except InferqError as error:
-                held.clear()
-                self._budget.release()
-                reply = _failure(error, "")
+        async def answer(given: list[bytes] | bytes, after: asyncio.Task[None] | None) -> None:
+            reply = given if isinstance(given, bytes) else await self._infer(given, True, after)
             if after:
                 await after
             async with asyncio.timeout(self._intake.message_seconds) if len(reply) > FREE_BYTES else _UNTIMED:
                 await context.write(reply)
             window.release()
 
+        async def receive() -> list[bytes] | bytes:
+            """A request, or the reply that refuses it."""
+            try:
+                return await self._intake.receive(context, streamed=True)
+            except InferqError as error:
+                self._budget.release()
+                return _failure(error, "")
+
+        # Left to a first write that times out, this would be sent again with the status, which grpc refuses.
+        await context.send_initial_metadata(())
         last = None
         try:
             async with asyncio.TaskGroup() as tasks:
-                while (held := [await context.read()])[0] is not grpc.aio.EOF:
-                    admitted = asyncio.Event() if len(held[0]) > FREE_BYTES else None
-                    last = tasks.create_task(answer(held, admitted, last))
-                    if admitted:
-                        await admitted.wait()
+                while given := await receive():
+                    self._budget.pass_to(last := tasks.create_task(answer(given, last)))
                     await window.acquire()
         except* TimeoutError:
-            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "The stream's replies were not read in time.")
+            context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
+            context.set_details("A reply was not read in 4 x INFERQ_GATEWAY_STALL_SECONDS. Read replies as they come.")
 
 
 def make_server(kserve: Protocol, intake: Intake, token: str | None) -> Any:
