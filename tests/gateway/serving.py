@@ -1,13 +1,17 @@
 """A gateway in a process of its own."""
 
 import contextlib
+import json
+import re
 import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import httpx
 
+from inferq_gateway.kserve import codec
 from tests.support.processes import until
 
 TOKEN = "the-token"
@@ -45,6 +49,14 @@ class Gateway:
         assert self.process.poll() is None, self.log()
         return self
 
+    def begin(self, path, length, headers):
+        """A connection on which the head of a POST has been sent."""
+        caller = socket.create_connection(("127.0.0.1", self.port), 30)
+        fields = {"host": "localhost", "content-length": length, **AUTH, **headers}
+        lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items()), "", ""]
+        caller.sendall("\r\n".join(lines).encode())
+        return caller
+
     def log(self):
         self._log.seek(0)
         return self._log.read()
@@ -58,6 +70,31 @@ class Gateway:
         finally:
             self.process.kill()
             self._log.close()
+
+
+class Memory:
+    """A gateway's resident bytes, over what it had when this was made."""
+
+    def __init__(self, gateway):
+        self._folder = Path(f"/proc/{gateway.process.pid}")
+        (self._folder / "clear_refs").write_text("5")  # Resets the peak.
+        self._start = self._read("VmRSS")
+
+    def _read(self, name):
+        return 1024 * int(re.search(rf"{name}:\s*(\d+)", (self._folder / "status").read_text())[1])
+
+    def now(self):
+        return self._read("VmRSS") - self._start
+
+    def peak(self):
+        return self._read("VmHWM") - self._start
+
+
+def binary_call(**arrays):
+    entries = [codec.describe(k, v) | {"parameters": {"binary_data_size": v.nbytes}} for k, v in arrays.items()]
+    head = json.dumps({"inputs": entries, "parameters": {"binary_data_output": True}}).encode()
+    body = b"".join([head, *(each.tobytes() for each in arrays.values())])
+    return {"content": body, "headers": {codec.HEADER_LENGTH: str(len(head))}}
 
 
 def add_sub_call(a=1.0, b=2.0):

@@ -15,7 +15,7 @@ import tritonclient.grpc as triton
 
 from inferq.jobstore import keys
 from inferq_gateway.access import OPEN_PATHS
-from tests.gateway.serving import AUTH, TOKEN, Gateway, add_sub_call, answers, free_ports
+from tests.gateway.serving import AUTH, Gateway, add_sub_call, answers, free_ports
 from tests.support.processes import Command, until
 from tests.support.stacks import redis_of
 
@@ -40,9 +40,8 @@ def redis(idle_stack):
 
 def send(gateway, path=INFER, call=None):
     body = json.dumps(call or add_sub_call())
-    caller = socket.create_connection(("127.0.0.1", gateway.port))
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {len(body)}"
-    caller.sendall(f"{head}\r\n\r\n{body}".encode())
+    caller = gateway.begin(path, len(body), {})
+    caller.sendall(body.encode())
     return caller
 
 
