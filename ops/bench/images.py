@@ -10,11 +10,11 @@ import psutil
 import simplejpeg
 from rig import INFERQ, row, timed
 
+from inferq.host_limits import usable_cores
 from inferq_models.embedding import feed
 from inferq_models.images import pixels as decoded
 from inferq_models.runner import Device, OnnxRunner
 from inferq_models.runtime import ort
-from inferq_worker.devices import usable_cores
 
 SCALE = max(1, usable_cores() // 2)
 

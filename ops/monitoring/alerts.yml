@@ -34,7 +34,7 @@ groups:
         for: 2m
         labels: { severity: warning }
         annotations:
-          summary: Redis will soon refuse jobs. Raise its maxmemory, or lower INFERQ_RECORD_SECONDS.
+          summary: Redis will soon refuse jobs. Run `inferq jobs purge`, raise its maxmemory, or lower INFERQ_RECORD_SECONDS.
 
       - alert: InferqWorkerHung
         expr: max_over_time(inferq_workers{health="hung"}[10m]) > 0
@@ -55,5 +55,6 @@ groups:
       - alert: InferqWorkerCannotWork
         expr: inferq_workers{health=~"unhealthy|waiting"} > 0
         for: 2m
+        labels: { severity: warning }
         annotations:
           summary: A worker on {{ $labels.device }} is {{ $labels.health }}. `inferq status` says why.

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferq_worker import devices
+from inferq.host_limits import usable_cores
+from inferq.slots import Slots
 from inferq_worker.backlog import Backlog
 from inferq_worker.batcher import Batcher, Shape, Watch
 from inferq_worker.delivery import Item
 from inferq_worker.health import Health
-from inferq_worker.slots import Slots
 
 
 def item(bulk=False):
@@ -168,4 +168,4 @@ def test_the_containers_cpu_limit_counts(tmp_path, monkeypatch, membership, file
     for name, text in {"cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert devices.usable_cores(tmp_path, tmp_path / "cgroup") == cores
+    assert usable_cores(tmp_path, tmp_path / "cgroup") == cores

@@ -8,6 +8,7 @@ from typing import Any
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
 from inferq.settings import Settings
+from inferq.slots import Slots
 from inferq.specs import ModelSpec
 from inferq.storage.fast import FastStorage
 from inferq_worker import publish
@@ -18,7 +19,6 @@ from inferq_worker.devices import Assignment
 from inferq_worker.health import Health
 from inferq_worker.loaded import LoadedModels
 from inferq_worker.pipeline import Pipeline
-from inferq_worker.slots import Slots
 from inferq_worker.stats import Stats
 
 _STAGED_BYTES = 128 << 20

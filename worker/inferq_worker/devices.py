@@ -1,17 +1,14 @@
 """Shares this machine's cores, memory and GPUs among worker processes."""
 
-import contextlib
 import math
 import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-import psutil
-
 from inferq.errors import InferqError
+from inferq.host_limits import usable_cores, usable_memory
 from inferq.jobstore.leases import WorkerReport
 from inferq.settings import DEFAULT_POOL
 from inferq.specs import Frozen
@@ -66,33 +63,6 @@ class Assignment(Frozen):
         return WorkerReport(
             name=self.name, pid=pid, device=self.device, provider=self.provider_name, cores=self.cores, pools=self.pools
         )
-
-
-def _cgroup_values(root: Path, membership: Path, controller: str, name: str) -> list[list[str]]:
-    """The words of one control file, for this process's group and each group above it."""
-    found = []
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controller in controllers.split(","):
-                for folder in (Path(group), *Path(group).parents):
-                    with contextlib.suppress(OSError):
-                        found.append((root / controller / str(folder).lstrip("/") / name).read_text().split())
-    return found
-
-
-def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The cores that this process may run on, held to its container's CPU limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas, periods = (_cgroup_values(root, membership, "cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
-    limits = [*_cgroup_values(root, membership, "", "cpu.max"), *(q + p for q, p in zip(quotas, periods, strict=False))]
-    return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in limits if quota.isdecimal())])
-
-
-def usable_memory(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    files = (("", "memory.max"), ("memory", "memory.limit_in_bytes"))
-    limits = [words[0] for file in files for words in _cgroup_values(root, membership, *file)]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 def shares(total: int, count: int) -> list[int]:

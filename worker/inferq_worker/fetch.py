@@ -17,13 +17,13 @@ from aiohttp.abc import AbstractResolver
 from inferq.errors import InferqError, Unavailable
 from inferq.policy import Policy, path_of
 from inferq.settings import Settings
+from inferq.slots import Slots
 from inferq.storage.layout import split_uri
 from inferq.storage.s3 import Storage
 from inferq.text import printable, redact
 from inferq_worker.delivery import Item
 from inferq_worker.downloads import OWN_ERRORS, Downloader, Passing, as_given, denied, too_large
 from inferq_worker.hosts import Host
-from inferq_worker.slots import Slots
 from inferq_worker.spool import Spool
 
 _SLOW_SECONDS = 0.5

@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from inferq.slots import Slots
 from inferq_worker.downloads import Passing
-from inferq_worker.slots import Slots
 
 _PAUSE_AFTER_TRIES = 8
 _PAUSE_AFTER_SECONDS = 5

@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Callable
 from typing import Generic, TypeVar
 
 from inferq.errors import InferqError
+from inferq.host_limits import usable_cores, usable_memory
+from inferq.slots import Slots
 from inferq.text import size
 from inferq_models.images import NeedsMemory
 from inferq_worker.batcher import Batcher, Shape, Watch
 from inferq_worker.budget import Budget, give_back
 from inferq_worker.delivery import Item
-from inferq_worker.devices import usable_cores, usable_memory
-from inferq_worker.slots import Slots
 
 P = TypeVar("P")
 R = TypeVar("R")

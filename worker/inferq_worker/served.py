@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferq.errors import InferqError
+from inferq.slots import Slots
 from inferq.specs import ModelSpec, TensorSpec
 from inferq.tensors import Tensors
 from inferq_models.runner import Device, OnnxRunner
 from inferq_worker.batcher import Batcher, Shape, Watch
 from inferq_worker.delivery import Item
-from inferq_worker.slots import Slots
 
 _READY_BYTES = 64 << 20
 _SECONDS_PER_BYTE = 1.5e-9  # so that the backlog, which counts seconds, bounds large tensors too

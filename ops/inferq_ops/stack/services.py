@@ -18,12 +18,12 @@ from typing import IO, Any
 
 from inferq.errors import InferqError
 from inferq.home import services_notice, write_whole
+from inferq.host_limits import usable_memory
 from inferq.settings import Settings
 from inferq.specs import Frozen
 from inferq.storage.s3 import Storage
 from inferq_ops.stack import programs
 from inferq_ops.stack.health import Health
-from inferq_worker.devices import usable_memory
 
 LOOPBACK = "127.0.0.1"
 _BUCKET = "inferq"

@@ -2,7 +2,7 @@
 
 import os
 
-import psutil
-
-real = psutil.virtual_memory
-psutil.virtual_memory = lambda: real()._replace(total=int(os.environ["STANDIN_MEMORY"]))
+real = os.sysconf
+os.sysconf = lambda name: (
+    int(os.environ["STANDIN_MEMORY"]) // real("SC_PAGE_SIZE") if name == "SC_PHYS_PAGES" else real(name)
+)

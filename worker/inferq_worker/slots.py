@@ -1,1 +1,0 @@
-from inferq.slots import Slots as Slots
