@@ -17,15 +17,15 @@ from inferq.policy import Policy
 from inferq.runs.folder import Folder
 from inferq.runs.remote import Remote
 from inferq.runs.rows import cell_entry, unreadable
-from inferq.runs.state import RunFile
+from inferq.runs.state import RunFile, read_run
 from inferq.runs.summary import summarise
 from inferq.settings import Settings
 from inferq.specs import Preprocess
 from inferq.storage.s3 import Storage
-from inferq.text import redact
+from inferq.text import printable, redact
 from inferq_models import images
 from inferq_ops.report_neighbours import contact_sheet
-from inferq_ops.report_page import Thumbnails, render
+from inferq_ops.report_page import TITLE, Thumbnails, render
 from inferq_worker.downloads import denied
 from inferq_worker.fetch import Fetcher
 
@@ -34,15 +34,29 @@ _IN_TAR = re.compile(r"(.+?\.(?:tar|tar\.gz|tgz))#(.+)", re.IGNORECASE | re.DOTA
 _DOWNLOAD_SECONDS = 15
 
 
+def check_replaceable(page: Path) -> None:
+    """Raises if a file other than a report is there."""
+    with contextlib.suppress(OSError), page.open("rb") as file:
+        if f"<title>{TITLE}".encode() not in file.read(1000):
+            raise InferqError(
+                "conflict", f"{printable(str(page))} is not a report of inferq's. Move it, or name a file with -o."
+            )
+
+
 async def write_report(folder: Folder, storage: Storage, page: Path, allow_fetch: Sequence[str]) -> list[InferqError]:
     """Answers why each image that the page lacks could not be read."""
     given = storage.settings
     changes = {"fetch_allow": (*given.fetch_allow, *allow_fetch), "download_seconds": _DOWNLOAD_SECONDS}
+    sheet = await contact_sheet(folder, await read_run(folder))
     run = await summarise(folder)
-    sheet = await contact_sheet(folder)
     pictures = _Pictures(run, given.model_copy(update=changes), storage)
     thumbnails = await pictures.thumbnails({match.source for line in sheet.lines for match in line})
-    write_whole(page, render(run, folder.where, sheet, thumbnails).encode())
+    try:
+        write_whole(page, render(run, folder.where, sheet, thumbnails).encode())
+    except OSError as error:
+        raise InferqError(
+            "bad_input", f"{printable(str(page))} cannot be written: {error.strerror}. Name another file with -o."
+        ) from None
     return [each for each in thumbnails.values() if isinstance(each, InferqError)]
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from inferq.errors import InferqError
+from inferq.runs import inventory, part_files
 from inferq.runs.folder import Folder
-from inferq.runs.parts import read_part
-from inferq.runs.state import markers
+from inferq.runs.state import RunFile
 from inferq.tensors import Array
 
 SAMPLES = 12
@@ -32,8 +32,8 @@ class Sheet:
     searched: int
 
 
-async def contact_sheet(folder: Folder) -> Sheet:
-    sizes = {marker.part: marker.embedded async for marker in markers(folder) if marker.embedded}
+async def contact_sheet(folder: Folder, run: RunFile) -> Sheet:
+    sizes = {part: each.embedded for part, each in (await inventory.check(folder, run)).items()}
     if not sizes:
         return Sheet([], 0)
     parts, ends = list(sizes), np.cumsum(list(sizes.values()))
@@ -58,7 +58,9 @@ async def contact_sheet(folder: Folder) -> Sheet:
 
 
 async def _unit_vectors(folder: Folder, part: int) -> tuple[Array, list[Match]]:
-    arrays, metadata = await read_part(folder, part)
+    if (found := await part_files.read(folder, part)) is None:
+        raise InferqError("conflict", "The run changed while its report was being made. Repeat the command.")
+    arrays, metadata = found
     if len({each.shape for each in arrays}) > 1:
         raise InferqError("bad_input", "The embeddings of this run differ in shape, so they have no neighbours.")
     vectors = np.nan_to_num(np.asarray(arrays).reshape(len(arrays), -1))

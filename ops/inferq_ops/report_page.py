@@ -13,6 +13,7 @@ from inferq_ops.run_summary import counted, duration, limit, rate
 
 Thumbnails = Mapping[str, bytes | InferqError]
 
+TITLE = "inferq run: "
 _STYLE = """
 :root { color-scheme: light dark; --faint: light-dark(#5b6470, #a0a9b5); --panel: light-dark(#f1f3f6, #23272e);
   --accent: light-dark(#2563c9, #79a9f5); --bad: light-dark(#b3261e, #f2948c) }
@@ -44,8 +45,8 @@ def render(run: RunFile, out: str, sheet: Sheet, thumbnails: Thumbnails) -> str:
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>inferq run: {title}</title><style>{_STYLE}</style></head><body>
-<h1>inferq run: {title}</h1>
+<title>{TITLE}{title}</title><style>{_STYLE}</style></head><body>
+<h1>{TITLE}{title}</h1>
 <p class="faint">{_text(run.sources)} · {_text(run.ref)} · {shape}</p>
 {state}{_figures(run)}{_speed(run)}{_failures(run)}{_neighbours(run, sheet, thumbnails)}
 </body></html>

@@ -1,4 +1,5 @@
 import csv
+import json
 import uuid
 from pathlib import Path
 
@@ -6,8 +7,11 @@ import numpy as np
 import pytest
 
 import inferq
+from inferq_ops.stack import LocalStack
+from tests.support import graphs
 from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
+from tests.support.processes import Command
 
 
 @pytest.fixture
@@ -60,3 +64,34 @@ def check():
         return table
 
     return check_run
+
+
+@pytest.fixture(scope="module")
+def fragile(tmp_path_factory):
+    """A stack whose worker and Redis a test may harm."""
+    options = {"fetch_allow": ["127.0.0.1", "s3://inferq/pictures"], "lease_seconds": 3, "grace_seconds": 0.2}
+    with LocalStack(home=tmp_path_factory.mktemp("fragile"), **options) as stack:
+        with inferq.Client(stack.settings) as client:
+            graphs.add_basics(client, tmp_path_factory.mktemp("models"))
+        yield stack
+
+
+@pytest.fixture
+def fragile_cli(fragile):
+    command = Command(INFERQ_HOME=fragile.settings.home, **fragile.variables)
+    yield command
+    command.close()
+
+
+@pytest.fixture
+def as_first_release():
+    """Takes out of a local output the fields that the first release did not write."""
+
+    def strip(out):
+        for path in [out / "run.json", *out.glob(".parts/*.json")]:
+            fields = json.loads(path.read_text())
+            for name in ("stamps", "stored_bytes", "journal", "chunk_bytes"):
+                fields.pop(name, None)
+            path.write_text(json.dumps(fields))
+
+    return strip

@@ -6,13 +6,11 @@ import subprocess
 import numpy as np
 import pytest
 
-from inferq import Client
 from inferq_ops.run_display import Pace
-from inferq_ops.stack import LocalStack
 from tests.runs.test_sources import write_tar
 from tests.support import graphs
 from tests.support.pictures import cosine, picture
-from tests.support.processes import Command, processes_of, until, workers_of
+from tests.support.processes import processes_of, until, workers_of
 from tests.support.stacks import redis_of, s3_of
 
 
@@ -22,23 +20,6 @@ def parts_in(out):
 
 def fetched_free(origin):
     return sum(path.startswith("/free/") for path in origin.requests)
-
-
-@pytest.fixture(scope="module")
-def fragile(tmp_path_factory):
-    """A stack whose worker and Redis a test may harm."""
-    options = {"fetch_allow": ["127.0.0.1", "s3://inferq/pictures"], "lease_seconds": 3, "grace_seconds": 0.2}
-    with LocalStack(home=tmp_path_factory.mktemp("fragile"), **options) as stack:
-        with Client(stack.settings) as client:
-            graphs.add_basics(client, tmp_path_factory.mktemp("models"))
-        yield stack
-
-
-@pytest.fixture
-def fragile_cli(fragile):
-    command = Command(INFERQ_HOME=fragile.settings.home, **fragile.variables)
-    yield command
-    command.close()
 
 
 def test_one_image_goes_to_one_file_without_pyarrow(cli, tmp_path):

@@ -2,11 +2,12 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferq import InferqError
@@ -73,6 +74,32 @@ def test_empty_and_malformed_rows_are_failures(saved):
 def test_a_stray_quote_swallows_no_rows(saved):
     path = saved(f'caption\turl\n"Never closed\t{A}\n"Hello" she said\t{B}\n"two\nlines"\t{A}\n', "list.tsv")
     assert [row["caption"] for row in table(path)] == ['"Never closed', '"Hello" she said', "two\nlines"]
+
+
+def test_a_quote_that_a_later_caption_closes_swallows_no_rows(saved):
+    texts = ["plain", '"Keep going', *["middle"] * 1000, 'Print 5x7"', "last"]
+    lines = [f"{A}?n={number}\t{text}\n" for number, text in enumerate(texts)]
+    assert [row["caption"] for row in table(saved("".join(["url\tcaption\n", *lines]), "list.tsv"))] == texts
+    with pytest.raises(InferqError, match="line 4 opens a quote that line 1,005 closes"):
+        table(saved("".join(["\nurl\tcaption\n", *lines]).replace("\t", ",")))
+    assert len(table(saved(f'"{A}\n{A}\n{A}"\n{B}\n', "list.txt"))) == 4
+
+
+def test_the_shared_captions_with_quotes(shared):
+    assert [row["source"] for row in table(shared / "inputs/quotes.tsv")] == [f"img/{row}.jpg" for row in range(5)]
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_quoted_cells_may_hold_lines_and_addresses(tmp_path, delimiter):
+    texts = ["red, round\nsweet, ripe", f"{A}\n{A}\n{B}", f"Front, {A}\nBack, {B}", "x" * 200_000 + ',\n"y"']
+    with (tmp_path / "list.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("url", "text", "id"), *((A, each, 7) for each in texts)])
+    assert [row["text"] for row in table(tmp_path / "list.csv", column="url")] == texts
+
+
+def test_a_cell_over_the_limit_is_refused(saved):
+    with pytest.raises(InferqError, match="line 3 has a cell of over 8 MB"):
+        table(saved(f'url,text\n{A},a\n{B},"{"x" * 8_000_001}"\n'))
 
 
 def test_two_columns_of_urls_need_a_choice(saved):
@@ -144,3 +171,25 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, texts, delimite
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(file.getvalue().encode())
     assert table(path) == rows
+
+
+unquoted = st.sampled_from(["plain", '"opens', 'closes"', '"', '""', '"both"', '"a" b', 'a "b" c', '"x""', ""])
+
+
+@settings(max_examples=400)
+@given(st.lists(unquoted, min_size=1, max_size=8), st.sampled_from(",;\t"), st.integers(0, 2), st.booleans())
+def test_quotes_in_unquoted_captions_lose_no_row_in_silence(tmp_path_factory, texts, delimiter, at, header):
+    def line(url, *others):
+        return delimiter.join([*others[:at], url, *others[at:]]) + "\n"
+
+    urls = [f"{A}?n={number}" for number in range(len(texts))]
+    path = tmp_path_factory.getbasetemp() / "joined.csv"
+    path.write_text(line("url", "caption", "id") * header + "".join(map(line, urls, texts, "12345678")))
+    try:
+        found = [entry.source for entry in entries(path)]
+    except InferqError as error:
+        found = re.search(r"line (\d+) opens a quote", error.message)
+        assert delimiter != "\t"
+        assert texts[int(found[1]) - 1 - header].startswith('"')
+    else:
+        assert found == urls

@@ -1,13 +1,16 @@
+import msgpack
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferq.runs import cutter, parts, summary
-from inferq.runs.cutter import Cutter, Finished
+from inferq.errors import TooNew
+from inferq.runs import cutter, failures, parts, summary
+from inferq.runs.cutter import Cutter
 from inferq.runs.parts import Checkpoint, ShardInput, Task
 from inferq.runs.rows import Chunk, Entry
-from inferq.runs.state import Effort, Failure, Marker, RunFile
+from inferq.runs.state import Effort, Failure, Finished, Marker, RunFile
 from inferq.specs import ModelSpec
 from inferq_ops import run_summary
 
@@ -84,6 +87,22 @@ def test_a_checkpoint_drops_old_failures_and_changed_files():
     assert Checkpoint.decode(saved, changed, "second").rows == {5}
 
 
+def test_a_checkpoint_drops_files_that_were_replaced_by_others_of_their_size():
+    tasks, vectors = [Task("a", 1), Task("b", 1), Task("url", 0)], dict.fromkeys(range(3), np.ones(2))
+    replaced = ShardInput.decode(ShardInput(0, tasks, None, ["x", "z", ""]).encode())
+    for stamps, rows in ((["x", "y", ""], {0, 2}), ((), {2})):
+        saved = Checkpoint("first", vectors).encode(ShardInput(0, tasks, None, stamps))
+        assert Checkpoint.decode(saved, replaced, "second").rows == rows
+
+
+def test_staged_input_of_the_first_release_is_read_and_a_later_one_is_named():
+    task = ["a", 1, "", 0, 1, "", ""]
+    assert ShardInput.decode(msgpack.packb([5, [task], b""])) == ShardInput(5, [Task(*task)], None)
+    for later in ([5, [task], b"", {}], [5, [[*task, "more"]], b""], {"format": 2}):
+        with pytest.raises(TooNew, match="Upgrade the workers"):
+            ShardInput.decode(msgpack.packb(later))
+
+
 def effort(**values):
     usual = {"worker": "w", "started": 0, "finished": 10, "cores": 2, "decode_threads": 2, "model_threads": 2}
     return Effort(**usual | {"rows": 100, "fetch": 0, "decode": 0, "model": 0} | values)
@@ -103,7 +122,7 @@ def test_the_limiting_stage_is_named():
 
 def test_failures_are_grouped_by_cause_and_not_by_address():
     answers = [404, 404, 503, 404]
-    failures = [
+    failed = [
         Failure(
             f"https://h{row}.example/{row}.jpg?key=secret",
             row,
@@ -113,7 +132,7 @@ def test_failures_are_grouped_by_cause_and_not_by_address():
         for row, status in enumerate(answers)
     ]
     tally = summary.Tally()
-    tally.add(Marker(part=0, first=0, rows=4, digest="", sizes="", failures=failures, effort=effort()))
+    tally.add(Marker(part=0, first=0, rows=4, digest="", sizes="", failures=failed, effort=effort()))
     causes = tally.applied_to(RUN).causes
     assert [(cause.count, cause.message[-4:]) for cause in causes] == [(3, "404."), (1, "503.")]
     assert "secret" not in repr(causes)
@@ -121,6 +140,6 @@ def test_failures_are_grouped_by_cause_and_not_by_address():
 
 @given(st.text())
 def test_no_cell_starts_a_formula_or_a_new_line(text):
-    cell = summary.inert(text)
+    cell = failures.inert(text)
     assert not cell.lstrip().startswith(("=", "+", "-", "@"))
     assert not {"\n", "\r", "\t"} & set(cell)

@@ -161,6 +161,10 @@ def test_a_damaged_marker_and_stray_files_do_no_harm(q, origin, out, check):
     q.bulk(urls, out, model="light").wait(30)
     (out / ".parts/000000.json").write_text("{")
     origin.routes.clear()
+    assert q.bulk(urls, out, model="light").wait(30).failed == 0
+    check(out, [1])
+
+    (out / "embeddings/part-000000.npy").unlink()
     assert q.bulk(urls, out, model="light").wait(30).failed == 1
     check(out, [None])
     assert not list(out.glob("*/part-*"))

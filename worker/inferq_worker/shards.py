@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import functools
 import tempfile
+from contextlib import AbstractContextManager
+from typing import IO
 
-from inferq.errors import InferqError
+from inferq.errors import InferqError, WorkerFault
 from inferq.messages import ShardRequest
-from inferq.runs import parts, summary
-from inferq.runs.folder import S3Folder, Staging, check_writable, marker_file, metadata_file
+from inferq.runs import part_files, parts, passwords, summary, temporary
+from inferq.runs.folder import S3Folder, Staging, check_writable
 from inferq.runs.parts import Checkpoint, ShardInput
 from inferq.runs.state import Effort, Marker
 from inferq_worker.context import Context
@@ -17,6 +19,13 @@ from inferq_worker.shard_rows import ShardRows
 
 
 async def run(context: Context, delivery: Delivery, request: ShardRequest) -> None:
+    try:
+        await _run(context, delivery, request)
+    except temporary.TemporaryFileError as error:
+        raise WorkerFault(f"Worker {context.name}: {error}") from None
+
+
+async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> None:
     staging = Staging(context.layout, request.run)
     if request.out != staging.out:
         check_writable(request.out, context.layout, context.settings.output_allow)
@@ -30,14 +39,16 @@ async def run(context: Context, delivery: Delivery, request: ShardRequest) -> No
         context.storage.get(staging.checkpoint(part, request.digest)),
     )
     if staged is None:
-        raise InferqError("unavailable", f"The input of part {part} is gone from S3. Repeat the call to resume.")
+        raise _gone(part)
     shard = ShardInput.decode(staged)
-    with context.backlog.shard(delivery) as load, contextlib.ExitStack() as files:
+    del staged  # The shard holds a copy of its cells.
+    earlier = Checkpoint.decode(saved, shard, request.attempt)
+    if not earlier.vectors.keys() >= set(shard.kept):
+        raise _gone(part)
+    with context.backlog.shard(delivery) as load:
         rows = ShardRows(context, delivery, request, shard, load, staging.checkpoint(part, request.digest))
-        pack = files.enter_context(tempfile.TemporaryFile()) if shard.needs_pack else None
-        if pack:
-            await context.storage.download(staging.pack(request.attempt, part), pack)
-        outcomes = await rows.embed(Checkpoint.decode(saved, shard, request.attempt), pack.fileno() if pack else -1)
+        with await _download(context, staging.pack(request.attempt, part), shard) as pack:
+            outcomes = await rows.embed(earlier, pack.fileno() if pack else -1)
         async with rows.saved_if_stopped():
             marker = await _write(out, request, part, shard, outcomes, rows.effort())
             counts = {"embedded": marker.embedded, "failed": len(marker.failures)}
@@ -46,10 +57,27 @@ async def run(context: Context, delivery: Delivery, request: ShardRequest) -> No
             )
     if done:
         used = [staging.rows(request.attempt, part)]
-        used += [staging.pack(request.attempt, part)] * shard.needs_pack
+        used += [staging.pack(request.attempt, part)] * bool(shard.pack_bytes)
         used += [rows.checkpoint] * bool(saved or rows.has_saved)
         await asyncio.gather(*map(context.storage.delete, used))
     return None
+
+
+def _gone(part: int) -> InferqError:
+    return InferqError("unavailable", f"The input of part {part} is gone from S3. Repeat the call to resume.")
+
+
+async def _download(context: Context, uri: str, shard: ShardInput) -> AbstractContextManager[IO[bytes] | None]:
+    """The shard's pack, if it has one."""
+    if not shard.pack_bytes:
+        return contextlib.nullcontext()
+    with temporary.writing("A pack of images"), contextlib.ExitStack() as unless_whole:
+        pack = unless_whole.enter_context(tempfile.TemporaryFile())
+        await context.storage.download(uri, pack)
+        if pack.tell() != shard.pack_bytes:
+            raise InferqError("unavailable", f"The pack {uri} is cut short. Repeat the call to resume.")
+        unless_whole.pop_all()
+    return pack
 
 
 async def _close(context: Context, request: ShardRequest, out: S3Folder, staging: Staging) -> None:
@@ -64,19 +92,17 @@ async def _close(context: Context, request: ShardRequest, out: S3Folder, staging
 async def _write(
     out: S3Folder, request: ShardRequest, part: int, shard: ShardInput, outcomes: Checkpoint, effort: Effort
 ) -> Marker:
-    """The marker comes last: a part with none is unfinished, whatever else is there."""
-    if outcomes.vectors:
-        arrays, metadata = await asyncio.to_thread(parts.encode_part, part, shard, outcomes.vectors, request.per_image)
-        await asyncio.gather(*(out.put(name, data) for name, data in arrays.items()))
-        await out.put(metadata_file(part), metadata)
+    failed = outcomes.failures
     marker = Marker(
         part=part,
         first=shard.first,
         rows=len(shard.tasks),
         digest=request.digest,
-        sizes=parts.sizes_digest(shard.first, [task.size for task in shard.tasks], outcomes.failures),
-        failures=tuple(outcomes.failures[row] for row in sorted(outcomes.failures)),
+        sizes=parts.files_digest(shard.first, [task.size for task in shard.tasks], failed),
+        stamps=parts.files_digest(shard.first, shard.stamps, failed) if shard.stamps else None,
+        failures=tuple(passwords.from_failure(failed[row]) for row in sorted(failed)),
         effort=effort,
     )
-    await out.put(marker_file(part), marker.model_dump_json().encode())
+    files = await asyncio.to_thread(part_files.encode, part, shard, outcomes.vectors, request.per_image)
+    await part_files.write(out, marker, files)
     return marker

@@ -67,9 +67,12 @@ def show(
             _print(progress, await _figures(q.deployment, progress), progress.out, as_json)
 
     async def by_output() -> None:
+        from inferq.runs import inventory
+        from inferq.runs.state import read_run
         from inferq.runs.summary import summarise
 
         async with _opened(run) as (folder, _):
+            await inventory.check(folder, await read_run(folder))
             _print(None, await summarise(folder), folder.where, as_json)
 
     common.run(by_id() if re.fullmatch(r"[\w-]+", run) and not Path(run).is_dir() else by_output())
@@ -120,9 +123,11 @@ def report(
     """Write one HTML page with a run's figures, and sample images beside their nearest neighbours."""
     from inferq.text import printable
     from inferq_ops.cli import common
-    from inferq_ops.report import write_report
+    from inferq_ops.report import check_replaceable, write_report
 
     page = to or Path("" if out.startswith("s3://") else out, "report.html")
+    if to is None:
+        check_replaceable(page)
 
     async def writing() -> list[InferqError]:
         async with _opened(out) as (folder, storage):

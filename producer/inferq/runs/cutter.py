@@ -6,18 +6,18 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
 
 import pyarrow as pa
 
-from inferq.runs import parts
+from inferq.runs import parts, passwords
 from inferq.runs.rows import Chunk, Entry, join
-from inferq.runs.state import Marker, RunFile
+from inferq.runs.state import Finished, RunFile
 from inferq.specs import ModelSpec, Shape
 
 MAX_ROWS = 500
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_INPUT_BYTES = 256 << 20
+MAX_CELL_BYTES = 8 << 20
 _QUICK_ROWS = 256  # the most in a run's first parts; a model that starts with fewer counts as slow
 _TAPER, _SLOW_TAPER = 4, 32  # a part has at most one in so many of the rows that are left
 _HELD_WEIGHT = 8  # tar members wait in memory, so fewer of their bytes make a shard
@@ -30,20 +30,6 @@ def part_rows(spec: ModelSpec, shape: Shape | None) -> tuple[int, int]:
     return max(1, min(most, _QUICK_ROWS, int(2 / max(spec.trial_seconds, 1e-3)))), most
 
 
-class Finished(NamedTuple):
-    """The little of a marker that planning needs, since a run may have tens of thousands."""
-
-    first: int
-    rows: int
-    digest: str
-    sizes: str
-    failed: tuple[int, ...]
-
-    @classmethod
-    def of(cls, marker: Marker) -> Self:
-        return cls(marker.first, marker.rows, marker.digest, marker.sizes, tuple(each.row for each in marker.failures))
-
-
 @dataclass(frozen=True)
 class Shard:
     part: int
@@ -52,9 +38,37 @@ class Shard:
     columns: pa.Table | None
     digest: str
 
+    def embedded(self, finished: Finished) -> dict[int, Entry]:
+        failed = set(finished.failed)
+        return {row: entry for row, entry in enumerate(self.entries, self.first) if row not in failed}
+
     def matches(self, finished: Finished) -> bool:
-        sizes = parts.sizes_digest(self.first, [entry.size for entry in self.entries], set(finished.failed))
-        return (self.first, self.digest, sizes) == (finished.first, finished.digest, finished.sizes)
+        """Whether these are the part's rows. A rebuilt marker has no digest, and leaves that to the run's."""
+        if (self.first, len(self.entries)) != (finished.first, finished.rows):
+            return False
+        if not finished.digest:
+            return not any(entry.problem for entry in self.embedded(finished).values())
+        sizes = parts.files_digest(self.first, [entry.size for entry in self.entries], set(finished.failed))
+        return (self.digest, sizes) == (finished.digest, finished.sizes)
+
+    def unchanged_rows(self, finished: Finished, run: RunFile) -> list[int]:
+        """The embedded rows whose images are still the same. A marker with sizes alone goes by the run's start."""
+        embedded = self.embedded(finished)
+        if finished.stamps is None:
+            since = run.created if finished.digest else 0
+            return [row for row, entry in embedded.items() if not entry.stamp or entry.changed < since]
+        same = parts.digest([entry.stamp for entry in embedded.values()]) == finished.stamps
+        return [row for row, entry in embedded.items() if same or not entry.stamp]
+
+    def outdates(self, finished: Finished, run: RunFile) -> bool:
+        """Whether the part must be written again, though its rows match."""
+        if not finished.digest or len(self.unchanged_rows(finished, run)) < finished.embedded:
+            return True
+        # The release that recorded no size also copied passwords into the part.
+        return finished.stored_bytes is None and (
+            any(passwords.from_text(entry.source) != entry.source for entry in self.entries)
+            or (self.columns is not None and passwords.from_table(self.columns) is not self.columns)
+        )
 
 
 class Cutter:
@@ -107,11 +121,12 @@ class Cutter:
         return fewest, max(fewest, min(usual, gap - others))
 
     def _rows_left(self, most: int) -> int:
-        """Reads ahead to count up to `most`, but not through images that would wait in memory."""
-        rows = 0
+        """Reads ahead to count up to `most`, but not through images or long cells that would wait in memory."""
+        rows = cells = 0
         for chunk in self._ahead():
             rows += len(chunk.entries)
-            if rows >= most or any(entry.data for entry in chunk.entries):
+            cells += len(chunk.entries) * chunk.row_bytes
+            if rows >= most or cells > 2 * MAX_CELL_BYTES or any(entry.data for entry in chunk.entries):
                 return most
         return rows
 
@@ -124,11 +139,12 @@ class Cutter:
 
     def _take(self, fewest: int, most: int) -> list[Chunk]:
         pieces: list[Chunk] = []
-        rows = weight = 0
+        rows = weight = cells = 0
         while chunk := self._waiting.popleft() if self._waiting else next(self._chunks, None):
             for count, entry in enumerate(chunk.entries):
                 weight += entry.size * (1 if entry.data is None else _HELD_WEIGHT)
-                if rows >= fewest and weight > MAX_INPUT_BYTES:
+                cells += chunk.row_bytes
+                if rows >= fewest and (weight > MAX_INPUT_BYTES or cells > MAX_CELL_BYTES):
                     self._waiting.appendleft(chunk.slice(count, len(chunk.entries)))
                     return [*pieces, chunk.slice(0, count)] if count else pieces
                 rows += 1

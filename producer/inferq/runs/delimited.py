@@ -1,31 +1,35 @@
 """Manifests of text lines, CSV and TSV, as people and spreadsheets save them."""
 
-import csv
 import itertools
 import re
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 
-from inferq.runs import columns
-from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, distinct, is_url, looks_like_location
+from inferq.runs import columns, records
+from inferq.runs.records import DELIMITERS, Record
+from inferq.runs.rows import CHUNK_BYTES, CHUNK_ROWS, Chunk, Entry, T, batches, distinct, is_url, looks_like_location
 
 _SAMPLE_LINES = 300
-_DELIMITERS = "\t,;|"
 _UNDIVIDED = "\x1f"
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
-
-Record = list[str]
 
 
 def read(
     name: str, lines: Iterator[str], table: bool, wanted: str | None, entry: Callable[[str], Entry]
 ) -> Iterator[Chunk]:
     """`table` says that the file's name promises a table. Others may be plain lists of URLs that hold commas."""
-    head = list(itertools.islice(itertools.dropwhile(str.isspace, lines), _SAMPLE_LINES))
-    records = _records(itertools.chain(head, lines), _delimiter(head, table))
-    sample = list(itertools.islice(records, _SAMPLE_LINES))
+    seen: list[str] = []
+
+    def from_start() -> Iterator[str]:
+        yield from seen
+        for line in lines:
+            seen.append(line)
+            yield line
+
+    delimiter = _delimiter(_sample(itertools.dropwhile(str.isspace, from_start()), len), table)
+    sample = _sample(records.read(from_start(), delimiter, records.by_any_column), _record_bytes)
     if not sample:
         return
     at = _header(sample, table, wanted)
@@ -47,50 +51,28 @@ def read(
         cause = "The row has a cell outside the table's columns. Does a value with a delimiter in it lack its quotes?"
         return Entry(_cell(record, image), problem=("bad_input", cause))
 
-    rest = itertools.chain(sample, records)
-    while batch := list(itertools.islice(rest, CHUNK_ROWS)):
+    is_image = looks_like_location if any(map(looks_like_location, _column(sample, image))) else _is_one_word
+    found = records.read(
+        itertools.chain(seen, lines), delimiter, records.ByImageColumn(image, width, delimiter, is_image)
+    )
+    rows = itertools.islice(found, 0 if at is None else at + 1, None)
+    for batch, row_bytes in batches(rows, _record_bytes, CHUNK_ROWS, CHUNK_BYTES):
         others = [pa.array(_column(batch, index), pa.string()) for index in kept]
-        yield Chunk([checked(record) for record in batch], pa.table(others, names=names) if kept else None)
+        yield Chunk([checked(record) for record in batch], pa.table(others, names=names) if kept else None, row_bytes)
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
-    """The records that hold anything, without the spaces round their cells or empty cells at their end."""
-    source = iter(lines)
-    again: deque[str] = deque()
-    taken: list[str] = []
-
-    def feed() -> Iterator[str]:
-        while (line := again.popleft() if again else next(source, None)) is not None:
-            taken.append(line)
-            yield line
-
-    while True:
-        try:
-            for record in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
-                taken.clear()
-                yield from _tidy(record)
-            return
-        except csv.Error:
-            # A caption that merely starts with a quote would otherwise swallow the rows after it.
-            again.extendleft(reversed(taken[1:]))
-            yield from _tidy(_lone_line(taken[0], delimiter))
-            taken.clear()
+def _sample(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
+    """The first items. Titles and a header must not be all of them, however long they are."""
+    first = list(itertools.islice(items, 3))
+    return first + next(batches(items, size, _SAMPLE_LINES - 3, CHUNK_BYTES), ([], 0))[0]
 
 
-def _lone_line(line: str, delimiter: str) -> Record:
-    tight = re.sub(rf'" +(?={re.escape(delimiter)}|\s*$)', '"', line)
-    try:
-        return next(csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:
-        return line.split(delimiter)
+def _record_bytes(record: Record) -> int:
+    return sum(map(len, record))
 
 
-def _tidy(record: Record) -> Iterator[Record]:
-    cells = [cell.strip() for cell in record]
-    while cells and not cells[-1]:
-        cells.pop()
-    if any(cell.strip(_DELIMITERS) for cell in cells):
-        yield cells
+def _is_one_word(cell: str) -> bool:
+    return len(cell.split()) == 1
 
 
 def _delimiter(head: Sequence[str], table: bool) -> str:
@@ -100,15 +82,15 @@ def _delimiter(head: Sequence[str], table: bool) -> str:
         return _UNDIVIDED
 
     def merit(delimiter: str) -> float:
-        records = list(_records(head, delimiter))
-        if not records or sum(delimiter in line for line in lines) < len(lines) * (0.3 if table else 0.8):
+        found = list(records.read(head, delimiter, records.by_any_column))
+        if not found or sum(delimiter in line for line in lines) < len(lines) * (0.3 if table else 0.8):
             return 0
         # Headings and addresses tell the real delimiter from the commas inside cells.
-        named = any(len(record) > 1 and any(map(columns.is_usual_name, record)) for record in records[:10])
-        found = sum(any(map(looks_like_location, record)) for record in records)
-        return 2 * named + (found + Counter(map(len, records)).most_common(1)[0][1]) / len(records)
+        named = any(len(record) > 1 and any(map(columns.is_usual_name, record)) for record in found[:10])
+        located = sum(any(map(looks_like_location, record)) for record in found)
+        return 2 * named + (located + Counter(map(len, found)).most_common(1)[0][1]) / len(found)
 
-    merits = {each: merit(each) for each in (_DELIMITERS if table or not is_url(lines[0].strip()) else "\t")}
+    merits = {each: merit(each) for each in (DELIMITERS if table or not is_url(lines[0].strip()) else "\t")}
     return max(merits, key=merits.__getitem__) if any(merits.values()) else _UNDIVIDED
 
 
@@ -117,7 +99,7 @@ def _has_lone_heading(lines: Sequence[str]) -> bool:
     above = itertools.takewhile(lambda line: "://" not in line and not looks_like_location(line.strip()), lines)
     lone = False
     for line in above:
-        lone = columns.is_usual_name(line.strip('" ')) or (lone and not set(_DELIMITERS) & set(line))
+        lone = columns.is_usual_name(line.strip('" ')) or (lone and not set(DELIMITERS) & set(line))
     return lone
 
 
@@ -148,5 +130,5 @@ def _cell(record: Record, index: int) -> str:
     return record[index] if index < len(record) else ""
 
 
-def _column(records: Sequence[Record], index: int) -> list[str]:
-    return [record[index] if index < len(record) else "" for record in records]
+def _column(rows: Sequence[Record], index: int) -> list[str]:
+    return [record[index] if index < len(record) else "" for record in rows]

@@ -1,11 +1,15 @@
 """A run's output, on disk or in S3: the names of its files, and access to them."""
 
 import asyncio
+import contextlib
+import errno
+import itertools
 import os
+import re
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from inferq.errors import InferqError
 from inferq.home import write_whole
@@ -19,6 +23,7 @@ EMBEDDINGS = "embeddings"
 METADATA = "metadata"
 MARKERS = ".parts"
 
+T = TypeVar("T")
 Put = Callable[[str, bytes], Awaitable[None]]
 
 
@@ -32,6 +37,22 @@ def metadata_file(part: int) -> str:
 
 def marker_file(part: int) -> str:
     return f"{MARKERS}/{part:06}.json"
+
+
+def journal_file(part: int, name: str) -> str:
+    return f"{MARKERS}/{part:06}-{name}.journal"
+
+
+def part_of(name: str) -> int | None:
+    """The number in the name of a part's embeddings or metadata."""
+    found = re.search(r"part-(\d+)", name)
+    return int(found[1]) if found and name in (embeddings_file(int(found[1])), metadata_file(int(found[1]))) else None
+
+
+def row_of(name: str) -> int | None:
+    """The row in the name of a single image's embedding."""
+    found = re.fullmatch(rf"{EMBEDDINGS}/(\d{{9,}})-[\w-]*\.npy", name)
+    return int(found[1]) if found else None
 
 
 class Staging:
@@ -59,6 +80,8 @@ class Folder(Protocol):
     async def upload(self, name: str, path: Path) -> None: ...
     async def delete(self, name: str) -> None: ...
     async def names(self, subfolder: str) -> list[str]: ...
+    async def start(self, name: str, length: int) -> bytes | None: ...
+    def sizes(self, subfolder: str) -> AsyncIterator[tuple[str, int]]: ...
 
 
 class S3Folder:
@@ -82,6 +105,16 @@ class S3Folder:
     async def names(self, subfolder: str) -> list[str]:
         return await self._storage.children(f"{self.where}{subfolder}/")
 
+    async def start(self, name: str, length: int) -> bytes | None:
+        stored = await self._storage.head(self.where + name)
+        if stored is None:
+            return None
+        return await self._storage.get_range(stored.uri, 0, min(length, stored.size)) if stored.size else b""
+
+    async def sizes(self, subfolder: str) -> AsyncIterator[tuple[str, int]]:
+        async for stored in self._storage.objects(f"{self.where}{subfolder}/"):
+            yield stored.uri.removeprefix(self.where), stored.size
+
 
 class LocalFolder:
     def __init__(self, where: str) -> None:
@@ -89,34 +122,66 @@ class LocalFolder:
         self.path = Path(where)
 
     async def get(self, name: str) -> bytes | None:
-        try:
-            return await asyncio.to_thread((self.path / name).read_bytes)
-        except (FileNotFoundError, NotADirectoryError):
+        return await self.start(name, -1)
+
+    async def start(self, name: str, length: int) -> bytes | None:
+        def read() -> bytes | None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError), (self.path / name).open("rb") as file:
+                return file.read(length)
             return None
-        except OSError as error:
-            raise self.failure(error) from None
+
+        return await self._do(read)
 
     async def put(self, name: str, data: bytes) -> None:
-        await self._change(lambda: write_whole(self.path / name, data))
+        await self._do(lambda: write_whole(self.path / name, data))
 
     async def upload(self, name: str, path: Path) -> None:
-        await self._change(lambda: Path(shutil.copyfile(path, self.path / MARKERS / name)).replace(self.path / name))
+        def copy() -> None:
+            with path.open("rb") as source, (self.path / MARKERS / f".writing-{name}").open("wb") as file:
+                shutil.copyfileobj(source, file)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(file.name).replace(self.path / name)
+
+        await self._do(copy)
 
     async def delete(self, name: str) -> None:
-        await self._change(lambda: (self.path / name).unlink(missing_ok=True))
+        await self._do(lambda: (self.path / name).unlink(missing_ok=True))
 
     async def names(self, subfolder: str) -> list[str]:
         folder = self.path / subfolder
-        return await asyncio.to_thread(lambda: [each.name for each in folder.iterdir()] if folder.is_dir() else [])
+        return await self._do(lambda: [each.name for each in folder.iterdir()] if folder.is_dir() else [])
 
-    async def _change(self, action: Callable[[], object]) -> None:
+    async def sizes(self, subfolder: str) -> AsyncIterator[tuple[str, int]]:
+        def size(name: str) -> int:
+            with contextlib.suppress(FileNotFoundError):
+                return (self.path / name).stat().st_size
+            return 0
+
+        found = ((name, size(name)) for name in map(f"{subfolder}/".__add__, await self.names(subfolder)))
+        while some := await self._do(lambda: list(itertools.islice(found, 1000))):
+            for each in some:
+                yield each
+
+    async def remove_partial_files(self) -> None:
+        """Frees the room that writes took before a kill or a full disk ended them."""
+        for subfolder in (".", EMBEDDINGS, METADATA, MARKERS):
+            for name in await self.names(subfolder):
+                if name.startswith(".writing-"):
+                    await self.delete(f"{subfolder}/{name}")
+
+    async def _do(self, action: Callable[[], T]) -> T:
         try:
-            await asyncio.to_thread(action)
+            return await asyncio.to_thread(action)
         except OSError as error:
             raise self.failure(error) from None
 
     def failure(self, error: OSError) -> InferqError:
-        return InferqError("bad_input", f"The folder {printable(self.where, 300)} cannot be used: {error.strerror}.")
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = " Make room there, then repeat the command." if full else ""
+        return InferqError(
+            "bad_input", f"The folder {printable(self.where, 300)} cannot be used: {error.strerror}.{remedy}"
+        )
 
 
 def locate(out: str | os.PathLike[str]) -> str:

@@ -112,11 +112,9 @@ class Follower:
             raise self._taken_over()
         options = self._call.options
         if self._attempt:
-            # Failures that this call has already tried again are not tried a third time.
-            retry = options.retry_failed and self._unqueued
-            options = dataclasses.replace(options, model=self._attempt.run.ref, retry_failed=retry)
+            options = dataclasses.replace(options, model=self._attempt.run.ref)
         self._attempt = await Attempt.begin(
-            self.deployment, self._folder, self._call.sources, options, self._call.resolve, self.run or None
+            self.deployment, self._folder, self._call.sources, options, self._call.resolve, self._attempt
         )
         self.run, self._unqueued, self._must_begin = self._attempt.run.id, True, False
 
@@ -190,11 +188,15 @@ class Follower:
         run = await find_run(self._folder)
         if run is None or run.id != self.run or run.state in ("succeeded", progress.state):
             return progress
+        state = progress.state
         if mirror:
-            await mirror.pull_all()
+            copied = await mirror.pull_all()
+            # A part that was lost from staging may have left an outdated one in its place.
+            if state == "succeeded" and not copied.issuperset(await self.deployment.runs.finished_parts(self.run, 0)):
+                state = "interrupted"
         elif self._call is None and progress.state != "cancelled":
             return progress
-        run = await summary.close(self._folder, progress.state)
+        run = await summary.close(self._folder, state)
         if run.state == "succeeded":
             await self.deployment.storage.delete_folder(Staging(self.deployment.layout, self.run).root)
         return dataclasses.replace(progress, state=run.state)

@@ -1,5 +1,6 @@
 """Reads a run's output, finished or not. Only whole parts are seen."""
 
+import logging
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -10,13 +11,16 @@ import numpy as np
 from inferq import portal
 from inferq.errors import InferqError
 from inferq.runs.folder import Folder, LocalFolder, S3Folder, locate
-from inferq.runs.state import markers, read_run
+from inferq.runs.state import RunFile, read_run
 from inferq.settings import Settings
 from inferq.storage.s3 import Storage
 from inferq.tensors import Array
+from inferq.text import printable
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+log = logging.getLogger(__name__)
 
 _PATIENCE = 30.0
 
@@ -24,8 +28,7 @@ _PATIENCE = 30.0
 def iter_run(out: str | os.PathLike[str]) -> "Iterator[tuple[Array, pa.Table]]":
     """Each part's embeddings and row-aligned metadata, in input order, for runs that are larger than memory."""
     with _opened(out) as folder:
-        portal.call(read_run(folder))
-        yield from portal.iterate(read_parts(folder))
+        yield from portal.iterate(_read_parts(folder, portal.call(read_run(folder))))
 
 
 def load_run(out: str | os.PathLike[str]) -> "tuple[Array, pa.Table]":
@@ -36,7 +39,7 @@ def load_run(out: str | os.PathLike[str]) -> "tuple[Array, pa.Table]":
 
     with _opened(out) as folder:
         run = portal.call(read_run(folder))
-        found = list(portal.iterate(read_parts(folder)))
+        found = list(portal.iterate(_read_parts(folder, run)))
     if not found:
         empty = pa.table({"source": pa.array([], pa.string()), "row": pa.array([], pa.int64())})
         return np.empty((0, *(max(0, length) for length in run.shape or ())), np.float32), empty
@@ -51,12 +54,15 @@ def load_run(out: str | os.PathLike[str]) -> "tuple[Array, pa.Table]":
     return vectors, table
 
 
-async def read_parts(folder: Folder) -> "AsyncIterator[tuple[Array, pa.Table]]":
-    from inferq.runs.parts import read_part
+async def _read_parts(folder: Folder, run: RunFile) -> "AsyncIterator[tuple[Array, pa.Table]]":
+    from inferq.runs import inventory, part_files
 
-    async for marker in markers(folder):
-        if marker.embedded:
-            vectors, metadata = await read_part(folder, marker.part)
+    parts = await inventory.readable(folder, run)
+    if run.state != "succeeded":
+        log.warning("The run in %s is unfinished, so only its finished parts are read.", printable(folder.where, 300))
+    for part in parts:
+        if found := await part_files.read(folder, part):
+            vectors, metadata = found
             if isinstance(vectors, list):
                 _one_shape(vectors)
             yield np.asarray(vectors), metadata

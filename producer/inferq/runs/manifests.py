@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import itertools
 import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,18 +10,22 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from inferq.runs import columns, delimited
-from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, as_text, distinct, unreadable
+from inferq.runs import columns, delimited, records
+from inferq.runs.rows import CHUNK_BYTES, CHUNK_ROWS, Chunk, Entry, as_text, batches, distinct, unreadable
 from inferq.text import storable
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
+# A Parquet file's own figures say little of its rows' size in memory, so a few are read at a time.
+_PARQUET_ROWS = 40
 
 
 def suffix(name: str) -> str:
     return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
 
-def read(name: str, file: IO[bytes], wanted: str | None, entry: Callable[[str], Entry]) -> Iterator[Chunk]:
+def read(
+    name: str, file: IO[bytes], wanted: str | None, entry: Callable[[str], Entry], json_bytes: float
+) -> Iterator[Chunk]:
     """The rows of a manifest, whose format is told by its content. `entry` turns a cell into its image."""
     try:
         stream: Any = gzip.GzipFile(fileobj=file) if _start(file).startswith(b"\x1f\x8b") else file
@@ -36,12 +39,12 @@ def read(name: str, file: IO[bytes], wanted: str | None, entry: Callable[[str], 
             raise unreadable(name, "it is not an image, a tar, Parquet or UTF-8 text. If it is text, save it as UTF-8")
         lines = io.TextIOWrapper(stream, "utf-8-sig", newline="")
         if suffix(name) in (".jsonl", ".ndjson", ".json") or start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-            yield from _json_lines(name, lines, wanted, entry)
+            yield from _json_lines(name, lines, wanted, entry, json_bytes)
         else:
             yield from delimited.read(name, lines, suffix(name) in (".csv", ".tsv"), wanted, entry)
     except UnicodeDecodeError:
         raise unreadable(name, "it is not UTF-8 text. Save it as UTF-8") from None
-    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+    except (OSError, EOFError, zlib.error, pa.ArrowException, records.BadLine) as error:
         raise unreadable(name, error) from None
 
 
@@ -57,21 +60,32 @@ def _parquet(name: str, file: IO[bytes], wanted: str | None, entry: Callable[[st
     # Without these options a whole row group is read at once, and a file may be one row group.
     reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     image = None
-    for batch in reader.iter_batches(CHUNK_ROWS, use_threads=False):
+    read = reader.iter_batches(_PARQUET_ROWS, use_threads=False)
+    for some, _ in batches(read, pa.RecordBatch.get_total_buffer_size, CHUNK_ROWS // _PARQUET_ROWS, CHUNK_BYTES):
+        table = pa.Table.from_batches(some).combine_chunks()
         if image is None:
             image = columns.choose(
-                name, batch.schema.names, [_cells(each.to_pylist()) for each in batch.columns], wanted
+                name, table.column_names, [_cells(each.to_pylist()) for each in table.columns], wanted
             )
-        others = pa.Table.from_batches([batch]).remove_column(image)
+        others = table.remove_column(image)
         others = others.rename_columns(distinct(others.column_names)).replace_schema_metadata()
-        yield Chunk([entry(cell) for cell in _cells(batch[image].to_pylist())], others if others.num_columns else None)
+        entries = [entry(cell) for cell in _cells(table[image].to_pylist())]
+        yield Chunk(entries, others if others.num_columns else None, sum(map(_cell_bytes, table.columns)))
 
 
-def _json_lines(name: str, lines: Iterator[str], wanted: str | None, entry: Callable[[str], Entry]) -> Iterator[Chunk]:
-    filled = (line for line in lines if line.strip())
+def _cell_bytes(column: pa.ChunkedArray) -> int:
+    """The mean. A dictionary comes whole with every batch, however few of its values are used there."""
+    values = column.chunk(0).dictionary if pa.types.is_dictionary(column.type) else column
+    return int(values.nbytes // max(1, len(values)))
+
+
+def _json_lines(
+    name: str, lines: Iterator[str], wanted: str | None, entry: Callable[[str], Entry], most_bytes: float
+) -> Iterator[Chunk]:
     keys: dict[str, None] = {}
     image = None
-    while batch := [_json_object(line) for line in itertools.islice(filled, CHUNK_ROWS)]:
+    for texts, row_bytes in batches((line for line in lines if line.strip()), len, CHUNK_ROWS, most_bytes):
+        batch = [_json_object(line) for line in texts]
         objects = [each or {} for each in batch]
         keys.update((key, None) for each in objects for key in each)
         if image is None:
@@ -84,7 +98,7 @@ def _json_lines(name: str, lines: Iterator[str], wanted: str | None, entry: Call
         cells = _cells([each.get(image) for each in objects])
         broken = Entry("", problem=("bad_input", "The line is not a JSON object."))
         entries = [broken if each is None else entry(cell) for each, cell in zip(batch, cells, strict=True)]
-        yield Chunk(entries, pa.table(arrays, names=distinct(map(storable, others))) if others else None)
+        yield Chunk(entries, pa.table(arrays, names=distinct(map(storable, others))) if others else None, row_bytes)
 
 
 def _json_object(line: str) -> dict[str, Any] | None:

@@ -2,13 +2,12 @@
 
 import asyncio
 import fcntl
-from collections.abc import Iterable
 from typing import IO
 
 from inferq.deployment import Deployment
-from inferq.runs import parts
-from inferq.runs.folder import MARKERS, LocalFolder, S3Folder, Staging, marker_file, metadata_file
-from inferq.runs.state import Marker, finished_parts, markers
+from inferq.runs import part_files
+from inferq.runs.folder import MARKERS, LocalFolder, S3Folder, Staging
+from inferq.runs.state import Marker, find_marker, markers
 
 
 class Lock:
@@ -42,7 +41,7 @@ class Mirror:
         self._deployment = deployment
         self._run = run
         self._local = local
-        self.remote = S3Folder(deployment.storage, Staging(deployment.layout, run).out)
+        self._remote = S3Folder(deployment.storage, Staging(deployment.layout, run).out)
         self._attempt = ""
         self._seen = 0
 
@@ -51,31 +50,32 @@ class Mirror:
         if attempt != self._attempt:
             self._attempt, self._seen = attempt, 0
         if new := await self._deployment.runs.finished_parts(self._run, self._seen):
-            await self._pull(part for part in new if not (self._local.path / marker_file(part)).exists())
+            for part in new:
+                await self._copy(part)
             self._seen += len(new)
 
-    async def pull_all(self) -> None:
-        here = set(await finished_parts(self._local))
-        await self._pull(part for part in await finished_parts(self.remote) if part not in here)
+    async def pull_all(self) -> set[int]:
+        """Answers the parts that are now the same here as in the bucket."""
+        return {
+            marker.part
+            async for marker in markers(self._remote)
+            if await self._has(marker) or await self._copy(marker.part)
+        }
 
-    async def _pull(self, numbers: Iterable[int]) -> None:
-        async for marker in markers(self.remote, numbers):
-            await self._copy(marker)
+    async def _has(self, marker: Marker) -> bool:
+        here = await find_marker(self._local, marker.part)
+        return here is not None and here.effort == marker.effort
 
-    async def _copy(self, marker: Marker) -> None:
-        part = marker.part
-        if marker.embedded:
-            metadata = await self.remote.get(metadata_file(part))
-            if metadata is None:
-                return
-            names = parts.embedding_files(part, await asyncio.to_thread(parts.read_metadata, metadata))
-            if not all(await asyncio.gather(*map(self._copy_file, names))):
-                return
-            await self._local.put(metadata_file(part), metadata)
-        await self._local.put(marker_file(part), marker.model_dump_json().encode())
-
-    async def _copy_file(self, name: str) -> bool:
-        data = await self.remote.get(name)
-        if data is not None:
-            await self._local.put(name, data)
-        return data is not None
+    async def _copy(self, part: int) -> bool:
+        """Answers False if the part is no longer whole in the bucket."""
+        marker, files = await part_files.read_files(self._remote, part)
+        if marker is None:
+            return False
+        if marker.stored_bytes != sum(map(len, files.values())):
+            try:
+                await asyncio.to_thread(part_files.decode, self._remote, part, marker, files)
+            except part_files.Incomplete:
+                return False
+        if not await self._has(marker):
+            await part_files.write(self._local, marker, files if marker.embedded else {})
+        return True

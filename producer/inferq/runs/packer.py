@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
@@ -13,8 +14,8 @@ from inferq.runs.rows import Entry
 from inferq.text import redact, size
 
 
-def pack(shard: Shard, policy: Policy, max_bytes: int, file: IO[bytes]) -> ShardInput:
-    """Fills `file` with the images that must travel, end to end."""
+def pack(shard: Shard, kept: Collection[int], policy: Policy, max_bytes: int, file: IO[bytes]) -> ShardInput:
+    """Fills `file` with the images that must travel, end to end. Those of the `kept` rows are not needed."""
 
     allowed_folder = functools.cache(lambda folder: (real := policy.allowed_file(Path(folder))) and Path(real).as_uri())
 
@@ -25,8 +26,10 @@ def pack(shard: Shard, policy: Policy, max_bytes: int, file: IO[bytes]) -> Shard
             return f"{uri.removesuffix('/')}/{quote(os.fsencode(name))}"
         return (real := policy.allowed_file(path)) and Path(real).as_uri()
 
-    def task(entry: Entry) -> Task:
+    def task(row: int, entry: Entry) -> Task:
         source, data = entry.source, entry.data
+        if row in kept:
+            return Task(source, entry.size, entry.location)
         if entry.problem:
             return Task(source, entry.size, code=entry.problem[0], message=entry.problem[1])
         if entry.location:
@@ -45,6 +48,7 @@ def pack(shard: Shard, policy: Policy, max_bytes: int, file: IO[bytes]) -> Shard
 
     file.seek(0)
     file.truncate()
-    tasks = [task(entry) for entry in shard.entries]
+    tasks = [task(row, entry) for row, entry in enumerate(shard.entries, shard.first)]
     file.flush()
-    return ShardInput(shard.first, tasks, shard.columns)
+    stamps = [entry.stamp for entry in shard.entries]
+    return ShardInput(shard.first, tasks, shard.columns, stamps if any(stamps) else (), sorted(kept))

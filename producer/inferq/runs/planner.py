@@ -3,27 +3,29 @@
 import asyncio
 import os
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from inferq import messages
 from inferq.deployment import Deployment
 from inferq.policy import Policy
-from inferq.runs import packer, parts, resume
-from inferq.runs.cutter import Cutter, Finished, Shard
-from inferq.runs.folder import Folder, LocalFolder, Staging, check_writable, marker_file
+from inferq.runs import failures, inventory, packer, part_files, passwords, resume, temporary
+from inferq.runs.cutter import Cutter, Shard
+from inferq.runs.folder import Folder, LocalFolder, Staging, check_writable
 from inferq.runs.mirror import Mirror
-from inferq.runs.parts import Checkpoint, ShardInput
+from inferq.runs.parts import Checkpoint
 from inferq.runs.resume import Options, Resolve
 from inferq.runs.sources import Sources
-from inferq.runs.state import RunFile, find_run, finished_parts, write_run
+from inferq.runs.state import Finished, Marker, RunFile, find_run, read_finished, write_marker, write_run
 from inferq.specs import ModelSpec
+from inferq.tensors import Array
 
 _OPEN_PACKS_PER_WORKER = 8
 
 
 class Over(Exception):
-    """The attempt was stopped or replaced, or Redis lost it."""
+    """The attempt was stopped or replaced, Redis lost it, or its input changed under it."""
 
 
 class Attempt:
@@ -40,7 +42,7 @@ class Attempt:
         self._mirror = Mirror(deployment, run.id, folder) if isinstance(folder, LocalFolder) else None
         self._finished: dict[int, Finished] = {}
         self._kept: set[int] = set()
-        self._retried: set[int] = set()
+        self._retried: set[tuple[int, float]] = set()
         self._policy = Policy(deployment.settings.fetch_allow)
 
     @classmethod
@@ -51,52 +53,74 @@ class Attempt:
         sources: Sources,
         options: Options,
         resolve: Resolve,
-        own: str | None,
+        earlier: "Attempt | None",
     ) -> "Attempt":
         """Changes nothing unless the output is new, or holds a run of the same input and model.
 
-        `own` is the run's id if the caller made an earlier attempt.
+        `earlier` is the caller's own last attempt.
         """
+        own = earlier.run.id if earlier else None
         run = await find_run(folder)
-        finished = {} if run is None else await resume.read_finished(folder, {})
+        finished = await read_finished(folder) if run else {}
+        rebuilt = await inventory.rebuild_markers(folder, run, finished) if run else []
+        finished |= {marker.part: Finished.of(marker) for marker in rebuilt}
+        outdated: dict[int, int] = {}
         if run and (finished or run.input_digest or run.id == own):
             spec = await resume.same_model(folder, run, options, resolve)
-            await resume.check_input(folder, run, sources, finished)
+            outdated = await resume.check_input(folder, run, sources, finished)
+            await failures.check_replaceable(folder)
         else:
-            if run is None:
-                await resume.check_unused(folder)
+            await (failures.check_replaceable(folder, has_rows=False) if run else resume.check_unused(folder))
             spec = await resolve(options.model)
             # An attempt that stopped before it had anything to show binds nobody, and its staged files are not reused.
             if run:
                 await deployment.runs.stop(run.id, None, "interrupted")
             run = resume.new_run(own or deployment.new_id(), sources, spec, options)
         attempt = cls(deployment, folder, sources, run, spec)
-        await attempt._start(finished, options.retry_failed)
+        await attempt._start(rebuilt)
+        if earlier:
+            # A part that this call has written since has had its second try, and gets no third.
+            attempt._retried = earlier._retried
+        elif options.retry_failed:
+            attempt._retried = {(part, each.written) for part, each in attempt._finished.items() if each.failed}
+        await attempt._choose_kept(finished, outdated)
         return attempt
 
-    async def _start(self, finished: dict[int, Finished], retry_failed: bool) -> None:
-        if self._mirror is None:
+    async def _start(self, rebuilt: Sequence[Marker]) -> None:
+        if isinstance(self._folder, LocalFolder):
+            await self._folder.remove_partial_files()
+        else:
             await self._check_writable()
+        # These come first, since only a run that is recorded as finished can be read without them.
+        for marker in rebuilt:
+            await write_marker(self._folder, marker)
         self.run = self.run.but(state="running")
         await write_run(self._folder, self.run)
-        await self._announce(0, 0)
+        await self._announce(0, 0, 0)
         # Only now that the last attempt is withdrawn can no more of its parts appear.
         async with self._deployment.runs.attending(self.run.id, self.id):
             if self._mirror:
                 await self._mirror.pull_all()
-            listed = await finished_parts(self._folder)
-            self._finished = await resume.read_finished(self._folder, finished)
-            for damaged in set(listed) - self._finished.keys():
-                await self._folder.delete(marker_file(damaged))
-            if not self._finished:
-                return
-            whole = await resume.intact(self._folder, self.run, self._finished)
-        self._retried = {part for part in whole if retry_failed and self._finished[part].failed}
-        self._kept = whole - self._retried
-        failed = sum(len(self._finished[part].failed) for part in self._kept)
-        await self._announce(sum(self._finished[part].rows for part in self._kept) - failed, failed)
+            self._finished = await read_finished(self._folder)
 
-    async def _announce(self, embedded: int, failed: int) -> None:
+    async def _choose_kept(self, checked: Mapping[int, Finished], outdated: Mapping[int, int]) -> None:
+        """`outdated` holds for the parts that are still as they were `checked`."""
+        if not self._finished:
+            return
+        async with self._deployment.runs.attending(self.run.id, self.id):
+            damaged = await inventory.damaged(self._folder, self._finished)
+        embedded = failed = reused = 0
+        for part, each in self._finished.items():
+            if part in damaged or (part, each.written) in self._retried:
+                continue
+            if part in outdated and each == checked[part]:
+                reused += outdated[part]
+            else:
+                self._kept.add(part)
+                embedded, failed = embedded + each.embedded, failed + len(each.failed)
+        await self._announce(embedded, failed, embedded + failed + reused)
+
+    async def _announce(self, embedded: int, failed: int, resumed: int) -> None:
         await self._deployment.runs.start(
             self.run.id,
             self.id,
@@ -106,7 +130,7 @@ class Attempt:
             rows=self.run.counts.rows or 0,
             embedded=embedded,
             failed=failed,
-            resumed=embedded + failed,
+            resumed=resumed,
         )
 
     async def _check_writable(self) -> None:
@@ -118,12 +142,14 @@ class Attempt:
 
     async def queue(self, throttle: bool) -> None:
         """Reads the input to its end. With `throttle`, packs are staged only as fast as workers use them."""
-        shards = Cutter(self._sources.chunks(), self.run, self._finished)
-        with tempfile.NamedTemporaryFile(prefix="inferq-") as pack:
+        shards = Cutter(self._sources.chunks(self.run.chunk_bytes), self.run, self._finished)
+        with temporary.writing("A pack of images"), tempfile.NamedTemporaryFile(prefix="inferq-") as pack:
             while shard := await asyncio.to_thread(shards.next):
                 resume.check_shard(self._folder, self.run, shard, self._finished)
                 if shard.part not in self._kept:
                     await self._add(shard, pack, throttle)
+                elif shard.outdates(self._finished[shard.part], self.run):
+                    raise Over  # Its rows are counted as done, which only a new attempt can take back.
         await self._step("attend")
         counts = self.run.counts.but(rows=shards.rows, skipped=self._sources.skipped)
         folders = tuple(sorted(self._sources.manifest_folders))
@@ -134,14 +160,16 @@ class Attempt:
 
     async def _add(self, shard: Shard, pack: IO[bytes], throttle: bool) -> None:
         storage, limit = self._deployment.storage, self._deployment.settings.max_image_bytes
-        staged = await asyncio.to_thread(packer.pack, shard, self._policy, limit, pack)
-        if staged.needs_pack:
+        vectors = await self._reusable(shard)
+        staged = await asyncio.to_thread(packer.pack, shard, vectors, self._policy, limit, pack)
+        if staged.pack_bytes:
             while throttle and await self._far_ahead():
                 await self._pause()
             await storage.upload(self._staging.pack(self.id, shard.part), Path(pack.name))
         await storage.put(self._staging.rows(self.id, shard.part), await asyncio.to_thread(staged.encode))
-        if shard.part in self._finished:
-            await self._reopen(shard, staged)
+        if vectors:
+            saved = await asyncio.to_thread(Checkpoint(vectors=vectors).encode, staged)
+            await storage.put(self._staging.checkpoint(shard.part, shard.digest), saved)
         rows = self.run.counts.rows or shard.first + len(shard.entries)
         while await self._step("add", part=shard.part, rows=rows, message=self._message(shard)) < 0:
             await self._pause()
@@ -158,17 +186,14 @@ class Attempt:
         await asyncio.sleep(0.1)
         await self._step("attend")
 
-    async def _reopen(self, shard: Shard, staged: ShardInput) -> None:
-        """Makes a finished part unfinished. For a retry, the rows that it embedded become its checkpoint."""
-        finished = self._finished[shard.part]
-        if shard.part in self._retried and len(finished.failed) < finished.rows:
-            vectors, metadata = await parts.read_part(self._folder, shard.part)
-            saved = Checkpoint(vectors=dict(zip(metadata["row"].to_pylist(), vectors, strict=True)))
-            data = await asyncio.to_thread(saved.encode, staged)
-            await self._deployment.storage.put(self._staging.checkpoint(shard.part, shard.digest), data)
-        if self._mirror:
-            await self._mirror.remote.delete(marker_file(shard.part))
-        await self._folder.delete(marker_file(shard.part))
+    async def _reusable(self, shard: Shard) -> dict[int, Array]:
+        """The vectors that a finished part hands on to its replacement. The part stays until that is whole."""
+        finished = self._finished.get(shard.part)
+        if finished is None or not (rows := shard.unchanged_rows(finished, self.run)):
+            return {}
+        sources = {row: passwords.from_text(entry.source) for row, entry in shard.embedded(finished).items()}
+        vectors = await part_files.vectors_left(self._folder, shard.part, sources, self.run.per_image)
+        return {row: vectors[row] for row in rows if row in vectors}
 
     def _message(self, shard: Shard | None) -> str:
         request = messages.ShardRequest(

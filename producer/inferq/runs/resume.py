@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from inferq.errors import InferqError
-from inferq.runs import cutter
-from inferq.runs.cutter import Cutter, Finished, Shard
-from inferq.runs.folder import EMBEDDINGS, METADATA, Folder, embeddings_file, metadata_file
+from inferq.runs import cutter, failures
+from inferq.runs.cutter import Cutter, Shard
+from inferq.runs.folder import EMBEDDINGS, METADATA, Folder
+from inferq.runs.rows import CHUNK_BYTES
 from inferq.runs.sources import Sources
-from inferq.runs.state import RunFile, finished_parts, markers
+from inferq.runs.state import Finished, RunFile, finished_parts
 from inferq.specs import ModelSpec, split_ref
 from inferq.text import printable
 
@@ -51,6 +52,7 @@ def new_run(run_id: str, sources: Sources, spec: ModelSpec, options: Options) ->
         manifest_folders=tuple(sources.manifest_folders),
         first_part_rows=first,
         max_part_rows=most,
+        chunk_bytes=CHUNK_BYTES,
         created=time.time(),
     )
 
@@ -58,6 +60,7 @@ def new_run(run_id: str, sources: Sources, spec: ModelSpec, options: Options) ->
 async def check_unused(folder: Folder) -> None:
     if await folder.names(EMBEDDINGS) or await folder.names(METADATA) or await finished_parts(folder):
         raise refusal(folder, f"files in {EMBEDDINGS}/ or {METADATA}/, but no run.json that says what they are")
+    await failures.check_replaceable(folder, has_run=False)
 
 
 async def same_model(folder: Folder, run: RunFile, options: Options, resolve: Resolve) -> ModelSpec:
@@ -83,24 +86,6 @@ async def same_model(folder: Folder, run: RunFile, options: Options, resolve: Re
     return spec
 
 
-async def read_finished(folder: Folder, known: Mapping[int, Finished]) -> dict[int, Finished]:
-    new = [part for part in await finished_parts(folder) if part not in known]
-    return {**known, **{marker.part: Finished.of(marker) async for marker in markers(folder, new)}}
-
-
-async def intact(folder: Folder, run: RunFile, finished: Mapping[int, Finished]) -> set[int]:
-    """The finished parts whose files nobody has removed."""
-    present = {f"{METADATA}/{name}" for name in await folder.names(METADATA)}
-    if not run.per_image:
-        present.update(f"{EMBEDDINGS}/{name}" for name in await folder.names(EMBEDDINGS))
-    return {
-        part
-        for part, each in finished.items()
-        if len(each.failed) == each.rows
-        or (metadata_file(part) in present and (run.per_image or embeddings_file(part) in present))
-    }
-
-
 def check_shard(folder: Folder, run: RunFile, shard: Shard, finished: Mapping[int, Finished]) -> None:
     if shard.part in finished and not shard.matches(finished[shard.part]):
         last = shard.first + max(len(shard.entries), finished[shard.part].rows) - 1
@@ -109,12 +94,21 @@ def check_shard(folder: Folder, run: RunFile, shard: Shard, finished: Mapping[in
         )
 
 
-async def check_input(folder: Folder, run: RunFile, sources: Sources, finished: Mapping[int, Finished]) -> None:
-    """Reads the input as far as the output has a record of it, and raises unless they agree."""
-    shards, last = Cutter(sources.chunks(), run, finished), max(finished, default=-1)
+async def check_input(
+    folder: Folder, run: RunFile, sources: Sources, finished: Mapping[int, Finished]
+) -> dict[int, int]:
+    """Reads the input as far as the output has a record of it, and raises unless they agree.
+
+    Answers the parts that must be written again, each with the number of its vectors that still hold.
+    """
+    shards, last = Cutter(sources.chunks(run.chunk_bytes), run, finished), max(finished, default=-1)
+    outdated = {}
     while (run.input_digest or shards.parts <= last) and (shard := await asyncio.to_thread(shards.next)):
         check_shard(folder, run, shard, finished)
+        if (own := finished.get(shard.part)) and shard.outdates(own, run):
+            outdated[shard.part] = len(shard.unchanged_rows(own, run))
     if shards.parts <= last or run.input_digest not in (None, shards.digest):
         count = f"{run.counts.rows:,} rows" if run.counts.rows else "more rows"
         difference = "other rows" if run.counts.rows == shards.rows else f"{count}, and this input has {shards.rows:,}"
         raise refusal(folder, f"a run of other input ({run.sources}): it had {difference}")
+    return outdated

@@ -1,21 +1,26 @@
 """The rows of a run's input, whatever they were read from."""
 
 import json
+import math
 import os
 import re
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from inferq.errors import Code, InferqError
 from inferq.policy import path_of
+from inferq.storage.s3 import Stored
 from inferq.text import printable, redact, storable
 
+T = TypeVar("T")
+
 CHUNK_ROWS = 1000
+CHUNK_BYTES = 4 << 20
 OWN_COLUMNS = ("source", "row", "embedding_file")
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
@@ -25,7 +30,10 @@ _IMAGE_NAME = re.compile(r"\.(jpe?g|jpe|jfif|a?png|gif|webp|bmp|tiff?|hei[cf]|hi
 
 
 class Entry(NamedTuple):
-    """One row's image: at `location`, in the local file `path`, in `data`, or nowhere because of `problem`."""
+    """One row's image: at `location`, in the local file `path`, in `data`, or nowhere because of `problem`.
+
+    `stamp` changes whenever the file does, and `changed` is no earlier than that. A URL has neither.
+    """
 
     source: str
     location: str = ""
@@ -33,17 +41,54 @@ class Entry(NamedTuple):
     data: bytes | None = None
     size: int = 0
     problem: tuple[Code, str] | None = None
+    stamp: str = ""
+    changed: float = 0
+
+
+class Stamp(NamedTuple):
+    text: str
+    changed: float
+
+
+def file_stamp(found: os.stat_result) -> Stamp:
+    """Copying and unpacking can keep a file's mtime, but not its ctime. Swapping folders keeps both."""
+    return Stamp(f"{found.st_ino}-{found.st_mtime_ns}-{found.st_ctime_ns}", found.st_ctime)
+
+
+def object_stamp(stored: Stored) -> Stamp:
+    return Stamp(stored.etag, math.inf)
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive rows. `columns` passes through to the metadata, and is None where there are none."""
+    """Consecutive rows. `columns` passes through to the metadata, and is None where there are none.
+
+    `row_bytes` is the mean size of a row's cells.
+    """
 
     entries: Sequence[Entry]
     columns: pa.Table | None = None
+    row_bytes: int = 0
 
     def slice(self, start: int, stop: int) -> "Chunk":
-        return Chunk(self.entries[start:stop], None if self.columns is None else self.columns[start:stop])
+        columns = None if self.columns is None else self.columns[start:stop]
+        return Chunk(self.entries[start:stop], columns, self.row_bytes)
+
+
+def batches(
+    items: Iterable[T], size: Callable[[T], int], most: int, most_bytes: float
+) -> Iterator[tuple[list[T], int]]:
+    """Lists that end at `most` items or once they reach `most_bytes`, each with its items' mean size."""
+    batch: list[T] = []
+    held = 0
+    for item in items:
+        batch.append(item)
+        held += size(item)
+        if len(batch) == most or held >= most_bytes:
+            yield batch, held // len(batch)
+            batch, held = [], 0
+    if batch:
+        yield batch, held // len(batch)
 
 
 def is_url(text: str) -> bool:
@@ -69,7 +114,7 @@ def file_entry(source: str, path: Path) -> Entry:
         return Entry(source, problem=("fetch_failed", f"{redact(str(path))} cannot be read: {cause}."))
     if not stat.S_ISREG(found.st_mode):
         return Entry(source, problem=("bad_input", f"{printable(str(path), 300)} is not a regular file."))
-    return Entry(source, path=path, size=found.st_size)
+    return Entry(source, "", path, None, found.st_size, None, *file_stamp(found))
 
 
 def cell_entry(cell: str, base: Path | str, read_local: bool) -> Entry:

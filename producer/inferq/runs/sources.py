@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import re
 import shutil
@@ -14,16 +15,20 @@ from typing import IO
 
 from inferq.errors import InferqError
 from inferq.policy import Policy, path_of
-from inferq.runs import manifests, tars
+from inferq.runs import manifests, passwords, tars, temporary
 from inferq.runs.remote import Remote
 from inferq.runs.rows import (
+    CHUNK_BYTES,
     CHUNK_ROWS,
     Chunk,
     Entry,
+    Stamp,
     cell_entry,
     file_entry,
+    file_stamp,
     has_image_name,
     is_url,
+    object_stamp,
     unreadable,
 )
 from inferq.settings import Settings
@@ -53,6 +58,7 @@ class Sources:
         self._read_local = read_local
         self._here = Path.cwd()
         self._stdin: Path | None = None
+        self._chunk_bytes: float = CHUNK_BYTES
 
     def check(self) -> None:
         """Raises now what would otherwise stop the run when it came to a source."""
@@ -71,11 +77,11 @@ class Sources:
 
     @property
     def label(self) -> str:
-        first = "standard input" if self.names[0] == STDIN else redact(self.names[0])
+        first = "standard input" if self.names[0] == STDIN else redact(passwords.from_text(self.names[0]))
         return first + (f" and {len(self.names) - 1:,} more" if self.names[1:] else "")
 
-    def chunks(self) -> Iterator[Chunk]:
-        self.skipped = 0
+    def chunks(self, chunk_bytes: int | None = CHUNK_BYTES) -> Iterator[Chunk]:
+        self.skipped, self._chunk_bytes = 0, chunk_bytes or math.inf
         found = itertools.chain.from_iterable(map(self._expand, self.names))
         for single, group in itertools.groupby(found, lambda each: isinstance(each, Entry)):
             if not single:
@@ -108,7 +114,7 @@ class Sources:
             label = "standard input" if name == STDIN else name
             return self._manifest(label, self._kept(None if name == STDIN else path).open("rb"), self._here)
         if name.lower().endswith(tars.SUFFIXES):
-            return self._tar(str(path), path.open("rb"))
+            return self._tar(str(path), file_stamp(path.stat()), path.open("rb"))
         if has_image_name(name) or (manifests.suffix(name) not in manifests.SUFFIXES and _starts_like_image(path)):
             return [file_entry(str(path), path)]
         return self._manifest(name, path.open("rb"), path.parent)
@@ -120,10 +126,13 @@ class Sources:
         if pipe is None and sys.stdin.isatty():
             raise InferqError("bad_input", "The source - is standard input, but nothing is piped to it.")
         if self._stdin is None:
-            with tempfile.NamedTemporaryFile(prefix="inferq-", delete=False) as copy:
+            with (
+                pipe.open("rb") if pipe else open(sys.stdin.fileno(), "rb", closefd=False) as stream,
+                temporary.writing("A copy of the piped manifest"),
+                tempfile.NamedTemporaryFile(prefix="inferq-", delete=False) as copy,
+            ):
                 weakref.finalize(self, Path(copy.name).unlink, missing_ok=True)
-                with pipe.open("rb") if pipe else open(sys.stdin.fileno(), "rb", closefd=False) as stream:
-                    shutil.copyfileobj(stream, copy)
+                shutil.copyfileobj(stream, copy)
             self._stdin = Path(copy.name)
         return self._stdin
 
@@ -141,7 +150,7 @@ class Sources:
                 elif is_folder:
                     yield from self._walk(path, above | {real})
                 elif name.lower().endswith(".tar"):
-                    yield from self._tar(str(path), path.open("rb"))
+                    yield from self._tar(str(path), file_stamp(path.stat()), path.open("rb"))
                 elif has_image_name(name) or _starts_like_image(path):
                     yield file_entry(str(path), path)
                 else:
@@ -160,7 +169,7 @@ class Sources:
         if stored is None:
             yield from self._prefix(uri.rstrip("/") + "/")
         elif uri.lower().endswith(tars.SUFFIXES):
-            yield from self._tar(uri, self._remote.open(stored))
+            yield from self._tar(uri, object_stamp(stored), self._remote.open(stored))
         elif stored.size and _IMAGE_START.match(self._remote.read(uri, 0, 16)):
             yield Entry(uri, uri)
         else:
@@ -176,9 +185,10 @@ class Sources:
             if any(map(_is_hidden, key.parts)):
                 self._skip()
             elif key.suffix.lower() == ".tar":
-                yield from self._tar(stored.uri, self._remote.open(stored))
+                yield from self._tar(stored.uri, object_stamp(stored), self._remote.open(stored))
             elif has_image_name(key.name) or (stored.size and not key.suffix):
-                yield Entry(stored.uri, stored.uri, size=stored.size)
+                stamp = object_stamp(stored)
+                yield Entry(stored.uri, stored.uri, size=stored.size, stamp=stamp.text, changed=stamp.changed)
             else:
                 self._skip()
         if empty:
@@ -188,11 +198,11 @@ class Sources:
         self.manifest_folders.add(storable(str(base)))
         with file:
             entry = functools.partial(cell_entry, base=base, read_local=self._read_local)
-            yield from manifests.read(name, file, self._column, entry)
+            yield from manifests.read(name, file, self._column, entry, self._chunk_bytes)
 
-    def _tar(self, name: str, file: IO[bytes]) -> Iterator[Chunk]:
+    def _tar(self, name: str, stamp: Stamp, file: IO[bytes]) -> Iterator[Chunk]:
         with file:
-            yield from tars.read(name, file, self._settings.max_image_bytes, self._skip)
+            yield from tars.read(name, file, stamp, self._settings.max_image_bytes, self._chunk_bytes, self._skip)
 
     def _skip(self) -> None:
         self.skipped += 1

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from inferq.errors import InferqError
 from inferq.jobstore.runs import RunState
@@ -37,7 +37,10 @@ class Effort(Frozen):
 
 
 class Marker(Frozen):
-    """Written after a part's files. `digest` covers its rows, and `sizes` the files that were embedded."""
+    """Says that a part is finished. `digest` covers its rows, and `sizes` and `stamps` the files that were embedded.
+
+    `stored_bytes` is the size of its own files together. They are in `journal` for as long as that exists.
+    """
 
     part: int
     first: int
@@ -46,10 +49,37 @@ class Marker(Frozen):
     sizes: str
     failures: tuple[Failure, ...]
     effort: Effort
+    stamps: str | None = None
+    stored_bytes: int | None = None
+    journal: str | None = None
 
     @property
     def embedded(self) -> int:
         return self.rows - len(self.failures)
+
+
+class Finished(NamedTuple):
+    """The little of a marker that planning needs, since a run may have tens of thousands."""
+
+    first: int
+    rows: int
+    digest: str
+    sizes: str
+    failed: tuple[int, ...]
+    stamps: str | None = None
+    stored_bytes: int | None = None
+    written: float = 0
+
+    @classmethod
+    def of(cls, marker: Marker) -> Self:
+        failed, written = tuple(each.row for each in marker.failures), marker.effort.finished
+        return cls(
+            marker.first, marker.rows, marker.digest, marker.sizes, failed, marker.stamps, marker.stored_bytes, written
+        )
+
+    @property
+    def embedded(self) -> int:
+        return self.rows - len(self.failed)
 
 
 class Counts(Frozen):
@@ -83,7 +113,10 @@ class Stages(Frozen):
 
 
 class RunFile(Frozen):
-    """run.json. `counts`, `causes` and `stages` are brought up to date when an attempt ends."""
+    """run.json. `counts`, `causes` and `stages` are brought up to date when an attempt ends.
+
+    The columns of JSON Lines and tars are found chunk by chunk, so a run keeps the `chunk_bytes` that it began with.
+    """
 
     format: int = FORMAT
     id: str
@@ -99,6 +132,7 @@ class RunFile(Frozen):
     input_digest: str | None = None
     first_part_rows: int
     max_part_rows: int
+    chunk_bytes: int | None = None
     created: float
     counts: Counts = Counts()
     causes: tuple[Cause, ...] = ()
@@ -136,13 +170,27 @@ async def finished_parts(folder: Folder) -> list[int]:
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
+async def find_marker(folder: Folder, part: int) -> Marker | None:
+    """One that is damaged counts as missing."""
+    data = await folder.get(marker_file(part))
+    try:
+        return Marker.model_validate_json(data or b"")
+    except ValueError:
+        return None
+
+
+async def write_marker(folder: Folder, marker: Marker) -> None:
+    await folder.put(marker_file(marker.part), marker.model_dump_json(exclude_none=True).encode())
+
+
 async def markers(folder: Folder, parts: Iterable[int] | None = None) -> AsyncIterator[Marker]:
-    """The markers of these parts, or of all, in order. One that is damaged leaves its part unfinished."""
+    """The markers of these parts, or of all, in order."""
     numbers = list(await finished_parts(folder) if parts is None else parts)
     for start in range(0, len(numbers), 32):
-        for data in await asyncio.gather(*(folder.get(marker_file(part)) for part in numbers[start : start + 32])):
-            try:
-                marker = Marker.model_validate_json(data or b"")
-            except ValueError:
-                continue
-            yield marker
+        for marker in await asyncio.gather(*(find_marker(folder, part) for part in numbers[start : start + 32])):
+            if marker:
+                yield marker
+
+
+async def read_finished(folder: Folder) -> dict[int, Finished]:
+    return {marker.part: Finished.of(marker) async for marker in markers(folder)}

@@ -1,21 +1,18 @@
 """Sums up a run from its markers, and writes its closing files."""
 
 import asyncio
-import csv
 import re
-import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from inferq.jobstore.runs import RunState
-from inferq.runs.folder import EMBEDDINGS, FAILURES, METADATA, Folder
+from inferq.runs import failures, part_files, passwords
+from inferq.runs.folder import EMBEDDINGS, METADATA, Folder, part_of, row_of
 from inferq.runs.state import Cause, Effort, Failure, Marker, RunFile, Stages, markers, read_run, write_run
-from inferq.text import printable, redact
+from inferq.text import redact
 
 _CAUSES_SHOWN = 10
 _CAUSES_COUNTED = 2000
-_PART_FILE = re.compile(r"part-(\d+)\.(npy|parquet)")
 _ADDRESS = re.compile(r"(?:[a-z0-9]+://|(?<!\S)/)\S*[^\s.,:;)]", re.IGNORECASE)
 _NUMBER = re.compile(r"\b(?![1-5]\d\d\b)\d[\d,.x×]*")
 
@@ -23,7 +20,7 @@ _NUMBER = re.compile(r"\b(?![1-5]\d\d\b)\d[\d,.x×]*")
 class Tally:
     def __init__(self) -> None:
         self.embedded = 0
-        self.failed = 0
+        self.failed_rows: set[int] = set()
         self.filled_parts: set[int] = set()
         self._efforts: list[Effort] = []
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -31,11 +28,12 @@ class Tally:
 
     def add(self, marker: Marker) -> None:
         self.embedded += marker.embedded
-        self.failed += len(marker.failures)
-        self._efforts.append(marker.effort)
+        self.failed_rows.update(each.row for each in marker.failures)
+        if marker.effort.worker:
+            self._efforts.append(marker.effort)
         if marker.embedded:
             self.filled_parts.add(marker.part)
-        for failure in marker.failures:
+        for failure in map(passwords.from_failure, marker.failures):
             # Failures have one cause if their messages differ only in addresses, and in numbers other than a status.
             message = _ADDRESS.sub("", failure.message.replace(redact(failure.source), ""))
             key = failure.code, " ".join(_NUMBER.sub("", message).split())
@@ -47,7 +45,7 @@ class Tally:
     def applied_to(self, run: RunFile) -> RunFile:
         common = [(self._examples[key], count) for key, count in self._counts.most_common(_CAUSES_SHOWN)]
         return run.but(
-            counts=run.counts.but(embedded=self.embedded, failed=self.failed),
+            counts=run.counts.but(embedded=self.embedded, failed=len(self.failed_rows)),
             causes=tuple(
                 Cause(code=each.code, message=each.message, count=count, example=redact(each.source))
                 for each, count in common
@@ -105,36 +103,32 @@ async def summarise(folder: Folder) -> RunFile:
 async def close(folder: Folder, state: RunState) -> RunFile:
     """Writes failures.csv, then run.json. A run that lacks any row is `interrupted` rather than `succeeded`."""
     run, tally = await read_run(folder), Tally()
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="") as file:
-        file.write("source,row,code,message\r\n")
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
 
-        def add(marker: Marker) -> None:
-            tally.add(marker)
-            writer.writerows((inert(each.source), each.row, each.code, inert(each.message)) for each in marker.failures)
-
+    async def counted() -> AsyncIterator[Marker]:
         async for marker in markers(folder):
-            await asyncio.to_thread(add, marker) if marker.failures else add(marker)
-        file.flush()
-        await folder.upload(FAILURES, Path(file.name))
-    if state == "succeeded" and tally.embedded + tally.failed != run.counts.rows:
+            await asyncio.to_thread(tally.add, marker) if marker.failures else tally.add(marker)
+            yield marker
+
+    await failures.write(folder, counted())
+    if state == "succeeded" and tally.embedded + len(tally.failed_rows) != run.counts.rows:
         state = "interrupted"
+    await part_files.apply_journals(folder, discard_unused=state == "succeeded")
     if state == "succeeded":
-        await _remove_strays(folder, tally.filled_parts)
+        await _remove_strays(folder, tally, run.per_image)
     run = tally.applied_to(run).but(state=state)
     await write_run(folder, run)
     return run
 
 
-async def _remove_strays(folder: Folder, filled_parts: set[int]) -> None:
-    """A killed worker may have left files of a part in which every row then failed. Other tools would read them."""
+async def _remove_strays(folder: Folder, tally: Tally, per_image: bool) -> None:
+    """Removes what was written for rows that have failed since, which other tools would read.
+
+    Every row must have its marker by now, or the files of a part that had only lost its marker would go too.
+    """
     for subfolder in (EMBEDDINGS, METADATA):
-        for name in await folder.names(subfolder):
-            if (found := _PART_FILE.fullmatch(name)) and int(found[1]) not in filled_parts:
-                await folder.delete(f"{subfolder}/{name}")
-
-
-def inert(text: str) -> str:
-    """A cell that a spreadsheet shows as text, and that keeps to one line."""
-    text = printable(text, 30_000)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        for name in map(f"{subfolder}/".__add__, await folder.names(subfolder)):
+            part = part_of(name)
+            if (part is not None and part not in tally.filled_parts) or (
+                per_image and row_of(name) in tally.failed_rows
+            ):
+                await folder.delete(name)

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 import pyarrow as pa
 
-from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, as_text, has_image_name, unreadable
+from inferq.runs.rows import CHUNK_ROWS, Chunk, Entry, Stamp, as_text, has_image_name, unreadable
 from inferq.text import printable, size, storable
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -24,11 +24,16 @@ class _Member(NamedTuple):
     data: bytes | None
 
 
-def read(name: str, file: IO[bytes], max_bytes: int, skip: Callable[[], None]) -> Iterator[Chunk]:
-    """One row per image, with its sample's key and text files as columns."""
+def read(
+    name: str, file: IO[bytes], stamp: Stamp, max_bytes: int, text_bytes: float, skip: Callable[[], None]
+) -> Iterator[Chunk]:
+    """One row per image, with its sample's key and text files as columns. A chunk ends at `text_bytes` of those.
+
+    Every member has the tar's own `stamp`, which costs nothing, unlike a hash of its bytes.
+    """
     entries: list[Entry] = []
     texts: list[dict[str, str]] = []
-    held = 0
+    held = text = 0
     for key, group in itertools.groupby(_members(name, file, max_bytes, skip), lambda member: member.key):
         members = list(group)
         sidecars = {
@@ -38,14 +43,15 @@ def read(name: str, file: IO[bytes], max_bytes: int, skip: Callable[[], None]) -
         }
         for member in members:
             if member.extension not in _SIDECARS:
-                entries.append(_entry(name, member, max_bytes))
+                entries.append(_entry(name, member, stamp, max_bytes))
                 texts.append({"key": key, **sidecars})
                 held += member.size
-        if len(entries) >= CHUNK_ROWS or held >= _CHUNK_BYTES:
-            yield _chunk(entries, texts)
-            entries, texts, held = [], [], 0
+                text += sum(map(len, sidecars.values()))
+        if len(entries) >= CHUNK_ROWS or held >= _CHUNK_BYTES or text >= text_bytes:
+            yield _chunk(entries, texts, text)
+            entries, texts, held, text = [], [], 0, 0
     if entries:
-        yield _chunk(entries, texts)
+        yield _chunk(entries, texts, text)
 
 
 def _members(name: str, file: IO[bytes], max_bytes: int, skip: Callable[[], None]) -> Iterator[_Member]:
@@ -66,14 +72,18 @@ def _members(name: str, file: IO[bytes], max_bytes: int, skip: Callable[[], None
         raise unreadable(name, f"it is damaged, cut short or not a tar ({cause})") from None
 
 
-def _entry(name: str, member: _Member, max_bytes: int) -> Entry:
+def _entry(name: str, member: _Member, stamp: Stamp, max_bytes: int) -> Entry:
     source = storable(f"{name}#{member.name}")
     if member.data is None:
         cause = f"{printable(source, 300)} has {size(member.size)}, and the limit for an image is {size(max_bytes)}."
         return Entry(source, problem=("too_large", cause))
-    return Entry(source, data=member.data, size=member.size)
+    return Entry(source, data=member.data, size=member.size, stamp=stamp.text, changed=stamp.changed)
 
 
-def _chunk(entries: list[Entry], texts: list[dict[str, str]]) -> Chunk:
+def _chunk(entries: list[Entry], texts: list[dict[str, str]], text_bytes: int) -> Chunk:
     names = [name for name in ("key", *_SIDECARS) if any(name in each for each in texts)]
-    return Chunk(entries, pa.table({name: as_text(each.get(name) for each in texts) for name in names}))
+    return Chunk(
+        entries,
+        pa.table({name: as_text(each.get(name) for each in texts) for name in names}),
+        text_bytes // len(entries),
+    )
