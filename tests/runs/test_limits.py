@@ -55,7 +55,7 @@ def test_long_cells_are_not_all_in_memory_at_once(tmp_path, request, suffix):
     path.unlink()
     largest, rows, growth = map(int, printed.split())
     assert rows == ROWS
-    assert largest < 9 << 20
+    assert largest < 5 << 20
     assert growth < ROWS * CELL
 
 

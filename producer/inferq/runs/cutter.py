@@ -17,7 +17,7 @@ from inferq.specs import ModelSpec, Shape
 MAX_ROWS = 500
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_INPUT_BYTES = 256 << 20
-MAX_CELL_BYTES = 8 << 20
+MAX_CELL_BYTES = 4 << 20
 _QUICK_ROWS = 256  # the most in a run's first parts; a model that starts with fewer counts as slow
 _TAPER, _SLOW_TAPER = 4, 32  # a part has at most one in so many of the rows that are left
 _HELD_WEIGHT = 8  # tar members wait in memory, so fewer of their bytes make a shard

@@ -20,7 +20,7 @@ from inferq.text import printable, redact, storable
 T = TypeVar("T")
 
 CHUNK_ROWS = 1000
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 2 << 20
 OWN_COLUMNS = ("source", "row", "embedding_file")
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
