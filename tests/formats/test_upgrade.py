@@ -40,6 +40,7 @@ with inferq.Client() as q:
         jobs.append(q.embed(open("large.png", "rb").read(), "light"))
         jobs.append(q.infer("add-sub", {"a": [[3] * 16], "b": [[2] * 16]}))
         jobs.append(q.models.upload("add-sub", "add_sub.onnx", max_batch=32))
+        jobs.append(q.bulk([f"{base}/free/5.png", "large.png"], "queued", "light"))
 print(json.dumps([job.id for job in jobs]))
 """
 
@@ -86,7 +87,7 @@ def test_all_that_the_release_stored_is_carried_on(released, origin, home, tmp_p
         command.kill()
         worker.terminate()
         worker.wait(30)
-        *embeds, staged, tensors, upload = json.loads(old_python("-c", OLD_APP, origin.base, "queue"))
+        *embeds, staged, tensors, upload, run = json.loads(old_python("-c", OLD_APP, origin.base, "queue"))
         up.terminate()
         up.wait(30)
     finally:
@@ -106,7 +107,9 @@ def test_all_that_the_release_stored_is_carried_on(released, origin, home, tmp_p
             assert cosine(q.embeddings.get("search", key), graphs.light_embedding(picture(seed))) > 0.999
         assert q.embeddings.get("light", "put").tolist() == [2] * 24
         assert q.bulk(tmp_path / "urls.txt", tmp_path / "out").wait(90).resumed >= before
+        q.run(run).wait(60)
     assert_run_right(tmp_path / "out", list(range(600)))
+    assert_run_right(tmp_path / "queued", [5, 7])
 
 
 def with_body(text, change):
