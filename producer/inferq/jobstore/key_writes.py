@@ -23,26 +23,19 @@ class KeyWrite(NamedTuple):
 
 
 class KeyWrites:
+    """A write ends through `Leases.settle`, so that a job's write shares the script that ends the job."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._send = Coalescer(self._send_together)
-
-    async def begin(self, write: KeyWrite) -> Turn:
+        self.begin = Coalescer(self._begin)
         """`busy` means that another write has just begun, and `contested` that one began earlier and never ended."""
-        return await self._send((write, True))
 
-    async def end(self, write: KeyWrite) -> None:
-        await self._send((write, False))
-
-    async def _send_together(self, steps: list[tuple[KeyWrite, bool]]) -> list[Turn]:
-        begun = [write for write, begins in steps if begins]
+    async def _begin(self, writes: list[KeyWrite]) -> list[Turn]:
         answers = await self._link.run(
             "key_writes",
-            durable=any(write.deletes for write in begun),
-            begun=[write._asdict() for write in begun],
-            ended=[write._asdict() for write, begins in steps if not begins],
+            durable=any(write.deletes for write in writes),
+            writes=[write._asdict() for write in writes],
             patience=_PATIENCE_SECONDS,
             seconds=_REMEMBERED_SECONDS,
         )
-        turns = iter(answers)
-        return [next(turns).decode() if begins else "alone" for _, begins in steps]
+        return [each.decode() for each in answers]

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from inferq.coalescer import Coalescer
 from inferq.jobstore import keys
+from inferq.jobstore.key_writes import KeyWrite
 from inferq.jobstore.link import Link
 from inferq.records import State
 from inferq.settings import DEFAULT_POOL, PRIVATE_POOL
@@ -88,14 +89,15 @@ class Leases:
         self._link = link
         self._settings = link.settings
         self.settle = Coalescer(self._settle)
-        """Ends jobs (answering whether any counted), notes waits, and ends leases, given by name or by a Deferral."""
+        """Ends a write, jobs (answering whether any counted) or a lease, given by name or Deferral, or notes a wait."""
         self.is_idle: Callable[[], bool] = lambda: False
         """Whether the worker has nothing in hand, so that the next message had best be its own."""
         self._holds: Coalescer[dict[str, str | None], int] = Coalescer(lambda asked: link.run("holds", asked=asked))
 
-    async def _settle(self, items: list[Ending | Wait | Deferral | str]) -> list[bool]:
+    async def _settle(self, items: list[KeyWrite | Ending | Wait | Deferral | str]) -> list[bool]:
         closed = await self._link.run(
             "settle",
+            writes=[(item.key, item.writer) for item in items if isinstance(item, KeyWrite)],
             endings=[item._asdict() for item in items if isinstance(item, Ending)],
             waits=[item._asdict() for item in items if isinstance(item, Wait)],
             deferrals=[item._asdict() for item in items if isinstance(item, Deferral)],

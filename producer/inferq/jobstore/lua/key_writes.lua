@@ -15,7 +15,6 @@ local function begin(write)
   return contested and 'contested' or 'alone'
 end
 
-for _, write in ipairs(a.ended) do call('HDEL', WRITERS .. write.key, write.writer) end
 local answers = {}
-for index, write in ipairs(a.begun) do answers[index] = begin(write) end
+for index, write in ipairs(a.writes) do answers[index] = begin(write) end
 return answers

@@ -1,4 +1,5 @@
--- Ends jobs, notes why others wait, then ends leases. A worker that has lost its lease changes nothing.
+-- Ends writes to keys and jobs, notes why others wait, then ends leases. A worker that has lost its lease changes nothing.
+for _, write in ipairs(a.writes) do call('HDEL', WRITERS .. write[1], write[2]) end
 local held = {}
 for _, ending in ipairs(a.endings) do
   held[ending.lease] = held[ending.lease] or call('EXISTS', LEASE .. ending.lease)
