@@ -112,7 +112,11 @@ def from_python(values: object, datatype: str) -> Array:
     dtype = DTYPES[datatype]
     if datatype == "BYTES":
         return np.array(values, dtype)
-    if isinstance(values, list) and _has_text(values):
+    kinds = _kinds(values) if isinstance(values, list) else set()
+    if kinds == {float} and dtype.kind == "f":
+        with np.errstate(over="raise"):
+            return np.array(values, dtype)
+    if str in kinds or bytes in kinds:  # NumPy would pad every value to the longest, and turn kilobytes into gigabytes.
         raise ValueError("the values given are BYTES")
     natural = np.asarray(values)
     if dtype.kind in "iu" and natural.dtype.kind == "f":
@@ -126,16 +130,15 @@ def from_python(values: object, datatype: str) -> Array:
         return natural.astype(dtype) if natural.dtype.kind == dtype.kind == "f" else np.array(values, dtype)
 
 
-def _has_text(values: list[Any]) -> bool:
-    """NumPy would pad every value to the longest string, which turns kilobytes into gigabytes."""
+def _kinds(values: list[Any]) -> set[type]:
+    """The types of the values in nested lists."""
+    kinds = set(map(type, values))
     for _ in range(_MOST_AXES):
-        kinds = set(map(type, values))
-        if str in kinds or bytes in kinds:
-            return True
         if list not in kinds:
             break
         values = list(itertools.chain.from_iterable(each for each in values if type(each) is list))
-    return False
+        kinds = kinds - {list} | set(map(type, values))
+    return kinds
 
 
 def pack(array: Array) -> Packed:

@@ -43,6 +43,13 @@ def _stored_at(record: bytes | None) -> str | None:
     return result.get("copy") or result.get("uri")
 
 
+async def _emptying(inputs: Tensors, work: Awaitable[T]) -> T:
+    try:
+        return await work
+    finally:
+        inputs.clear()
+
+
 class Service:
     """Must be made on the event loop that serves."""
 
@@ -70,28 +77,27 @@ class Service:
         Stored outputs are read, as `fetch` says, once `after` is done.
         """
 
-        async def prepare(hoped: ModelSpec | None) -> list[Draft]:
+        async def draft(hoped: ModelSpec | None) -> list[Draft]:
             spec = hoped or await self.deployment.model(model)
             return [await drafting.InferDrafter(self.deployment, model, spec, bool(hoped), outputs, 0).draft(inputs)]
 
-        async def read(job: AsyncJob[Tensors], final: bytes) -> Tensors:
-            return job.result_at_hand() or await self.fetch(_stored_at(final), job.result, form, after)
+        async def run(held: list[Draft]) -> Inferred:
+            ref, job_id = held[0].route.model, held[0].id
+            try:
+                job: AsyncJob[Tensors] = AsyncJob(self._connect, job_id, final := await self._convoy.join(held))
+                return Inferred(
+                    ref, job.result_at_hand() or await self.fetch(_stored_at(final), job.result, form, after)
+                )
+            finally:
+                self._forget(job_id)
 
         async def attempt(hoped: ModelSpec | None) -> Inferred:
-            held = await prepare(hoped)
-            return Inferred(held[0].route.model, await self._attend(held, read))
-
-        async def stage() -> list[Draft]:
-            try:
-                return await prepare(None)
-            finally:
-                inputs.clear()
+            return await run(await draft(hoped))
 
         if not self.budget.has_share:
             return await drafting.hoping(self.deployment, model, attempt)
         # A hope that fails would need the inputs again.
-        held = await self.budget.spend(stage())
-        return Inferred(held[0].route.model, await self._attend(held, read))
+        return await run(await self.budget.spend(_emptying(inputs, draft(None))))
 
     async def fetch(
         self, uri: str | None, load: Callable[[], Awaitable[V]], form: costs.Form, after: Awaitable[None] | None = None
@@ -121,16 +127,14 @@ class Service:
     async def embed(self, model: str | None, url: str) -> str:
         """Runs a job for a caller who waits, and answers a signed link to the embedding."""
 
-        async def link(job: AsyncJob[Any], _: bytes) -> str:
-            status = await job.wait()
-            if status.error:
-                raise status.error
-            return await self.deployment.storage.link(status.uri or "")
-
         drafting.check_image(url)
         chunks = drafting.embed_drafts(self.deployment, [url], None, model, EmbedRequest())
         (held,) = [chunk async for chunk in chunks]
-        return await self._attend(held, link)
+        job_id = held[0].id
+        try:
+            return await self.deployment.storage.link(Record(await self._convoy.join(held)).result()["uri"])
+        finally:
+            self._forget(job_id)
 
     async def link_outputs(self, job: AsyncJob[Tensors]) -> str:
         """A signed link to a finished job's tensors. Workers write no .npz, so it is made when first asked for."""
@@ -142,22 +146,17 @@ class Service:
             await deployment.storage.put(uri, data)
         return await deployment.storage.link(uri)
 
-    async def _attend(self, held: list[Draft], read: Callable[[AsyncJob[Any], bytes], Awaitable[T]]) -> T:
-        """The job lasts only as long as its caller: it is forgotten once read, and cancelled if they leave.
-
-        The submit takes the one draft out of `held`, so that no caller keeps its bytes while it waits.
-        """
-        job_id = held[0].id
-        try:
-            final = await self._convoy.join(held)
-            return await read(AsyncJob(self._connect, job_id, final), final)
-        finally:
-            if not self._delivered:
-                self.spawn(self._forget_soon())
-            self._delivered.append(job_id)
+    def _forget(self, job_id: str) -> None:
+        """The job of a caller who waits lasts only as long as they do. It is cancelled if they leave."""
+        if not self._delivered:
+            self.spawn(self._forget_soon())
+        self._delivered.append(job_id)
 
     async def _escort(self, group: list[tuple[list[Draft], asyncio.Future[bytes]]]) -> None:
-        """Submits the jobs, and gives each caller the final record of theirs."""
+        """Submits the jobs, and gives each caller the final record of theirs.
+
+        Each draft is taken out of its list, so that no caller keeps its bytes while it waits.
+        """
         waiting = {held[0].id: ended for held, ended in group}
         refusals = await self.deployment.submitter.submit_each([held.pop() for held, _ in group])
         for ended, refusal in zip(waiting.values(), refusals, strict=True):

@@ -115,7 +115,7 @@ def to_values(array: Array) -> object:
     """The array for `dumps`, flat."""
     if array.dtype == object:
         return tensors.to_json(array)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
         # orjson would write null for all three of NaN, Infinity and -Infinity.
         return orjson.Fragment(json.dumps(tensors.to_json(array)))
     return array.ravel()

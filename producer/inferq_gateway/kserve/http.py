@@ -1,6 +1,5 @@
 """The protocol over HTTP."""
 
-import contextlib
 import re
 import zlib
 from collections.abc import Callable
@@ -100,13 +99,13 @@ class InferShortcut:
         found = scope["method"] == "POST" and _INFER_PATH.fullmatch(scope["path"])
         if not found:
             return await self._app(scope, receive, send)
-        with contextlib.suppress(ClientDisconnect):
-            try:
-                reply = await infer(self._kserve, Request(scope, receive), found[1], found[2])
-            except InferqError as error:
-                reply = error_reply(scope["path"], error)
-            await reply(scope, receive, send)
-        return None
+        try:
+            reply = await infer(self._kserve, Request(scope, receive), found[1], found[2])
+        except InferqError as error:
+            reply = error_reply(scope["path"], error)
+        except ClientDisconnect:
+            return None
+        return await reply(scope, receive, send)
 
 
 @router.get("")
