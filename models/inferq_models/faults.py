@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from inferq.display import printable
 from inferq.errors import InferqError, WorkerFault
-from inferq.text import printable
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DISK = (*NO_ROOM, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENFILE)

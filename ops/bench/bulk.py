@@ -16,7 +16,7 @@ def start(rig, source, model, out):
 
 
 def progress_of(rig, out):
-    from inferq import portal
+    from inferq.concurrency import portal
 
     async def latest():
         return await rig.q._aio.deployment.runs.latest(10)

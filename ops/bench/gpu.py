@@ -7,8 +7,8 @@ import numpy as np
 from images import SCALE
 from rig import row, timed
 
-from inferq_models.runtime import ort
-from inferq_worker import gpus
+from inferq_models.runtime.ort import ort
+from inferq_worker.host import gpus
 
 CUDA = "CUDAExecutionProvider"
 BATCH = 64

@@ -10,11 +10,11 @@ import psutil
 import simplejpeg
 from rig import INFERQ, row, timed
 
-from inferq.host_limits import usable_cores
+from inferq.host.limits import usable_cores
 from inferq_models.embedding import feed
-from inferq_models.images import pixels as decoded
-from inferq_models.runner import Device, OnnxRunner
-from inferq_models.runtime import ort
+from inferq_models.images.pixels import to_pixels as decoded
+from inferq_models.runtime.ort import ort
+from inferq_models.runtime.runner import Device, OnnxRunner
 
 SCALE = max(1, usable_cores() // 2)
 

@@ -21,8 +21,8 @@ from PIL import Image
 from inferq import Client
 from inferq_ops.stack import LocalStack
 from inferq_ops.stack.services import answers, free_port
-from inferq_worker import devices
-from inferq_worker.lifeline import tied
+from inferq_worker.host import assignments
+from inferq_worker.host.die_with_parent import tied
 
 HERE = Path(__file__).resolve().parent
 INFERQ = str(Path(sys.executable).with_name("inferq"))
@@ -106,7 +106,9 @@ class Rig(contextlib.ExitStack):
     def hire(self, cpu=True, count=None):
         """Replaces the workers with fresh ones, as `inferq worker` would start them."""
         self.dismiss()
-        self.workers = self.stack.start_workers(devices.plan(count, ["default"], choice=devices.Choice(cpu=cpu)))
+        self.workers = self.stack.start_workers(
+            assignments.plan(count, ["default"], choice=assignments.Choice(cpu=cpu))
+        )
         self.workers.wait_until_ready()
 
     def dismiss(self):

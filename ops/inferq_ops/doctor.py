@@ -12,12 +12,12 @@ import numpy as np
 from PIL import Image
 
 from inferq.aio import AsyncClient
+from inferq.display import size
 from inferq.errors import InferqError
 from inferq.storage.failures import Superseded
 from inferq.storage.s3 import ABSENT
 from inferq.tensors import DTYPES
-from inferq.text import size
-from inferq_worker import gpus
+from inferq_worker.host import gpus
 
 _SKEW_SECONDS = 60
 _JOB_SECONDS = 120
@@ -36,8 +36,8 @@ def _judged(check: str, good: object, detail: str, remedy: str) -> Finding:
 
 
 async def _redis(q: AsyncClient) -> AsyncIterator[Finding]:
-    link = q.deployment.link
-    info = await link.do("INFO")
+    redis = q.deployment.redis
+    info = await redis.do("INFO")
     version, used, limit = str(info["redis_version"]), info["used_memory"], info.get("maxmemory", 0)
     yield _judged("Redis version", int(version.split(".")[0]) >= 7, version, "Use Redis 7 or later, or Valkey.")
     await q.deployment.leases.wake("doctor")  # The first script checks the user's rights.
@@ -57,7 +57,7 @@ async def _redis(q: AsyncClient) -> AsyncIterator[Finding]:
         )
         yield _judged("Redis persistence", persistent, f"appendonly {'yes' if persistent else 'no'}", remedy)
     try:
-        fsync = (await link.do("CONFIG GET", "appendfsync"))["appendfsync"]
+        fsync = (await redis.do("CONFIG GET", "appendfsync"))["appendfsync"]
     except InferqError:  # Hosted services often forbid CONFIG.
         fsync = "unknown"
     if persistent and fsync != "always":
@@ -117,10 +117,10 @@ async def _runtime(_: AsyncClient) -> AsyncIterator[Finding]:
         yield Finding("GPU", "failed", problem, "Check it with nvidia-smi. Workers go on with the other GPUs.")
     models = ", ".join(f"{gpu.index}: {gpu.name}" for gpu in found)
     yield Finding("GPU", "ok", f"{models}; driver {driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}")
-    from inferq_models import cuda
-    from inferq_models.runner import Device
+    from inferq_models.runtime import cuda_check
+    from inferq_models.runtime.runner import Device
 
-    cuda.check(Device("cuda"), driver.cuda)
+    cuda_check.check(Device("cuda"), driver.cuda)
     yield Finding("CUDA", "ok", "a model ran on the GPU")
 
 

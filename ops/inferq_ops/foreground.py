@@ -11,15 +11,15 @@ import time
 from collections.abc import Iterator, Sequence
 
 from inferq.errors import InferqError
-from inferq.home import Notice, up_notice
+from inferq.host.home import Notice, up_notice
 from inferq.policy import Policy
 from inferq.settings import DEFAULT_POOL, POOL_PATTERN, Settings
 from inferq.storage.s3 import Storage
-from inferq_ops.stack import LocalStack, fronts
+from inferq_ops.stack import LocalStack, web_processes
 from inferq_ops.stack.local import Workers
 from inferq_ops.stack.services import Services
-from inferq_worker import devices, logs
-from inferq_worker.devices import Assignment, Choice
+from inferq_worker import logs
+from inferq_worker.host.assignments import Assignment, Choice, plan
 
 
 def settings_with(allow_fetch: Sequence[str] | None) -> Settings:
@@ -60,7 +60,9 @@ def _described(assignments: Sequence[Assignment]) -> str:
     return f"{len(assignments)} worker{'s' * (len(assignments) != 1)}" + (f" on {places}" if places else "")
 
 
-def _serve(workers: Workers, servers: Sequence[fronts.Front] = (), services: Services | None = None) -> None:
+def _serve(
+    workers: Workers, servers: Sequence[web_processes.WebProcess] = (), services: Services | None = None
+) -> None:
     while True:
         time.sleep(0.2)
         if services:
@@ -90,7 +92,7 @@ def _only_one(notice: Notice) -> Iterator[None]:
 
 def up(settings: Settings, count: int | None, choice: Choice, *, token: bool) -> None:
     notice, stack = up_notice(settings.home), LocalStack(settings)
-    assignments = devices.plan(count, [DEFAULT_POOL], choice=choice)
+    assignments = plan(count, [DEFAULT_POOL], choice=choice)
     with until_stopped(settings, "up") as exits:
         stack.services.health.check_disk()
         exits.enter_context(_only_one(notice))
@@ -105,7 +107,7 @@ def up(settings: Settings, count: int | None, choice: Choice, *, token: bool) ->
         stack.settings = stack.settings.model_copy(update=secrets)
         workers = stack.start_workers(assignments, quiet=False)
         stack.services.wait_until_ready()
-        servers, variables = fronts.start(stack.settings, exits)
+        servers, variables = web_processes.start(stack.settings, exits)
         workers.wait_until_ready(stack.services.health.check_disk)
         for server in servers:
             server.wait_until_ready()
@@ -124,7 +126,7 @@ def work(settings: Settings, count: int | None, choice: Choice, pools: Sequence[
     pools = pools or [settings.pool or DEFAULT_POOL]
     if wrong := [pool for pool in pools if not re.match(POOL_PATTERN, pool)]:
         raise InferqError("bad_input", f"{wrong[0]!r} cannot name a pool. Use letters, digits, '_' and '-'.")
-    assignments, settings = devices.plan(count, pools, choice=choice), settings.located()
+    assignments, settings = plan(count, pools, choice=choice), settings.located()
     with until_stopped(settings, "supervisor") as exits:
         workers = Workers(settings, assignments, None)
         exits.callback(workers.stop)

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from inferq.deployment import Deployment
+from inferq.display import size
 from inferq.jobstore.leases import unserved
-from inferq.text import size
 
 
 async def find(deployment: Deployment) -> list[str]:

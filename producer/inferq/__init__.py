@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from inferq.records import JobStatus as JobStatus
     from inferq.runs.api import AsyncRun as AsyncRun
     from inferq.runs.api import Run as Run
-    from inferq.runs.load import iter_run as iter_run
-    from inferq.runs.load import load_run as load_run
+    from inferq.runs.output.load import iter_run as iter_run
+    from inferq.runs.output.load import load_run as load_run
     from inferq.settings import Settings as Settings
     from inferq.specs import ModelSpec as ModelSpec
     from inferq.uploads import ModelConfig as ModelConfig

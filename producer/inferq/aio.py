@@ -6,13 +6,12 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
-from inferq import callbacks, drafting, jobs
+from inferq import callbacks, jobs, submit
 from inferq.deployment import Deployment
-from inferq.drafting import Image, Inputs
 from inferq.embeddings import AsyncEmbeddings
 from inferq.jobs import AsyncJob, J
 from inferq.jobstore.leases import WorkerReport
-from inferq.jobstore.submitter import Draft
+from inferq.jobstore.submitter import NewJob
 from inferq.messages import EmbedRequest
 from inferq.models import AsyncModels, Location
 from inferq.records import JobStatus, State
@@ -20,6 +19,7 @@ from inferq.runs import api as runs
 from inferq.runs.api import AsyncRun
 from inferq.settings import Settings
 from inferq.specs import ModelSpec
+from inferq.submit import Image, Inputs
 from inferq.tensors import Array, Tensors
 
 
@@ -62,20 +62,23 @@ class AsyncClient:
         With `key`, the embedding is also stored under that key. `reuse=False` computes it even if the same bytes
         have been embedded by this model version before. `callback_url` gets a POST when the job ends.
         """
-        drafting.check_image(image)
+        submit.check_image(image)
         deployment, template = self._connect(), EmbedRequest(reuse=reuse, output=output)
-        drafts = partial(drafting.embed_drafts, deployment, [image], [key], model, template, idempotency_key)
-        return await self._submit_one(model, drafts, callback_url)
+        new_jobs = partial(submit.embed_jobs, deployment, [image], [key], model, template, idempotency_key)
+        return await self._submit_one(model, new_jobs, callback_url)
 
     async def _submit_one(
-        self, model: str | None, drafts: Callable[[ModelSpec | None], AsyncIterator[list[Draft]]], callback: str | None
+        self,
+        model: str | None,
+        new_jobs: Callable[[ModelSpec | None], AsyncIterator[list[NewJob]]],
+        callback: str | None,
     ) -> AsyncJob[Any]:
         deployment = self._connect()
 
-        async def attempt(hoped: ModelSpec | None) -> list[str]:
-            return await drafting.submit(deployment, callbacks.attached(deployment, drafts(hoped), callback))
+        async def attempt(cached_spec: ModelSpec | None) -> list[str]:
+            return await submit.submit(deployment, callbacks.attached(deployment, new_jobs(cached_spec), callback))
 
-        return AsyncJob(self._connect, (await drafting.hoping(deployment, model, attempt))[0])
+        return AsyncJob(self._connect, (await submit.with_cached_spec(deployment, model, attempt))[0])
 
     async def embed_many(
         self,
@@ -88,8 +91,8 @@ class AsyncClient:
     ) -> list[AsyncJob[Array]]:
         """Queues one job for each image, in far fewer messages than single calls would take."""
         deployment = self._connect()
-        drafts = drafting.embed_drafts(deployment, images, keys, model, EmbedRequest(reuse=reuse, output=output))
-        return AsyncJob.series(self._connect, await drafting.submit(deployment, drafts))
+        new_jobs = submit.embed_jobs(deployment, images, keys, model, EmbedRequest(reuse=reuse, output=output))
+        return AsyncJob.series(self._connect, await submit.submit(deployment, new_jobs))
 
     async def infer(
         self,
@@ -103,16 +106,16 @@ class AsyncClient:
     ) -> AsyncJob[Tensors]:
         """Queues tensors for a model. With `top_k`, each output NAME becomes NAME_scores, NAME_indices and,
         if it has labels, NAME_labels."""
-        drafts = partial(drafting.infer_drafts, self._connect(), model, [inputs], outputs, top_k, idempotency_key)
-        return await self._submit_one(model, drafts, callback_url)
+        new_jobs = partial(submit.infer_jobs, self._connect(), model, [inputs], outputs, top_k, idempotency_key)
+        return await self._submit_one(model, new_jobs, callback_url)
 
     async def infer_many(
         self, model: str, inputs: Iterable[Inputs], *, outputs: Sequence[str] | None = None, top_k: int = 0
     ) -> list[AsyncJob[Tensors]]:
         """Queues one job for each dict of inputs."""
         deployment = self._connect()
-        drafts = drafting.infer_drafts(deployment, model, inputs, outputs, top_k)
-        return AsyncJob.series(self._connect, await drafting.submit(deployment, drafts))
+        new_jobs = submit.infer_jobs(deployment, model, inputs, outputs, top_k)
+        return AsyncJob.series(self._connect, await submit.submit(deployment, new_jobs))
 
     def job(self, job_id: str) -> AsyncJob[Any]:
         """The job with this id. Nothing is looked up until it is used."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from inferq import messages
 from inferq.deployment import Deployment
+from inferq.display import redact
 from inferq.errors import InferqError
-from inferq.jobstore.submitter import Draft, Route
+from inferq.jobstore.submitter import NewJob, Route
 from inferq.records import JobStatus
-from inferq.text import redact
 
 _URL = re.compile(r"https?://[^\s/?#\ud800-\udfff][^\s\ud800-\udfff]{0,8000}", re.IGNORECASE)
 
@@ -21,23 +21,23 @@ def route(pool: str) -> Route:
 
 
 async def attached(
-    deployment: Deployment, chunks: AsyncIterator[list[Draft]], url: str | None
-) -> AsyncIterator[list[Draft]]:
+    deployment: Deployment, chunks: AsyncIterator[list[NewJob]], url: str | None
+) -> AsyncIterator[list[NewJob]]:
     """The same jobs, each with a callback to `url` if there is one."""
     if url is not None and not _URL.fullmatch(url):
         raise InferqError("bad_input", f"The callback {redact(url)!r} is not an http(s) URL.")
-    async for drafts in chunks:
-        yield [_attach(deployment, draft, url) for draft in drafts] if url else drafts
+    async for new_jobs in chunks:
+        yield [_attach(deployment, new_job, url) for new_job in new_jobs] if url else new_jobs
 
 
-def _attach(deployment: Deployment, draft: Draft, url: str) -> Draft:
+def _attach(deployment: Deployment, new_job: NewJob, url: str) -> NewJob:
     secret = deployment.settings.callback_secret or deployment.settings.token
     # Redis and the workers get a key that is good for this job alone, never the secret.
-    key = hmac.digest(secret.encode(), draft.id.encode(), "sha256") if secret else None
-    request = messages.encode(messages.CallbackRequest(draft.id, url, key))
-    callback = Draft(deployment.new_id(), route(draft.route.pool), request, redact(url))
-    digest = draft.digest and hashlib.sha256(f"{draft.digest}{url}".encode()).hexdigest()[:24]
-    return draft._replace(callback=callback, digest=digest)
+    key = hmac.digest(secret.encode(), new_job.id.encode(), "sha256") if secret else None
+    request = messages.encode(messages.CallbackRequest(new_job.id, url, key))
+    callback = NewJob(deployment.new_id(), route(new_job.route.pool), request, redact(url))
+    digest = new_job.digest and hashlib.sha256(f"{new_job.digest}{url}".encode()).hexdigest()[:24]
+    return new_job._replace(callback=callback, digest=digest)
 
 
 async def describe(deployment: Deployment, status: JobStatus) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from inferq import specs
-from inferq.coalescer import Coalescer
+from inferq.concurrency.coalescer import Coalescer
 from inferq.errors import InferqError, Unavailable
 from inferq.jobstore import keys
-from inferq.jobstore.link import Link
+from inferq.jobstore.connection import RedisConnection
 from inferq.specs import ModelSpec
 from inferq.storage.layout import ALIAS, CLAIM, SPEC, TOMBSTONE, Layout
 from inferq.storage.s3 import Storage
@@ -25,7 +25,7 @@ Step = Callable[..., Awaitable[Any]]
 
 
 @dataclass
-class Entry:
+class CatalogEntry:
     """What S3 holds under one name."""
 
     name: str
@@ -47,8 +47,8 @@ def _parse(raw: bytes) -> ModelSpec:
 
 
 class Catalog:
-    def __init__(self, link: Link, storage: Storage, layout: Layout) -> None:
-        self._link = link
+    def __init__(self, redis: RedisConnection, storage: Storage, layout: Layout) -> None:
+        self._redis = redis
         self._storage = storage
         self._layout = layout
         self.recent: dict[str, ModelSpec] = {}
@@ -57,7 +57,7 @@ class Catalog:
 
     async def _read_cache(self, refs: list[str]) -> list[bytes | None]:
         distinct = list(set(refs))
-        found = dict(zip(distinct, await self._link.do("HMGET", keys.CATALOG, *distinct), strict=True))
+        found = dict(zip(distinct, await self._redis.do("HMGET", keys.CATALOG, *distinct), strict=True))
         return [found[ref] for ref in refs]
 
     async def find(self, ref: str) -> ModelSpec | None:
@@ -105,14 +105,14 @@ class Catalog:
             hint = f"Add it with `inferq models add {name} SOURCE`."
         return InferqError("unknown_model", f"There is no model {ref}. {hint}")
 
-    async def entry(self, name: str) -> Entry:
-        return (await self._entries(self._layout.model(name))).get(name) or Entry(name, [], [], [])
+    async def entry(self, name: str) -> CatalogEntry:
+        return (await self._entries(self._layout.model(name))).get(name) or CatalogEntry(name, [], [], [])
 
-    async def _entries(self, prefix: str) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
+    async def _entries(self, prefix: str) -> dict[str, CatalogEntry]:
+        entries: dict[str, CatalogEntry] = {}
         async for stored in self._storage.objects(prefix):
             name, *rest = stored.uri.removeprefix(self._layout.models).split("/")
-            entry = entries.setdefault(name, Entry(name, [], [], []))
+            entry = entries.setdefault(name, CatalogEntry(name, [], [], []))
             lists = {SPEC: entry.versions, TOMBSTONE: entry.removed, CLAIM: entry.claimed}
             if rest == [ALIAS]:
                 entry.is_alias = True
@@ -146,7 +146,7 @@ class Catalog:
     @contextlib.asynccontextmanager
     async def locked(self) -> AsyncIterator[Step]:
         """Holds the lock on all models, and gives the function that runs the steps of lua/catalog.lua."""
-        run = functools.partial(self._link.run, "catalog", token=uuid.uuid4().hex, seconds=_LOCK_SECONDS)
+        run = functools.partial(self._redis.run, "catalog", token=uuid.uuid4().hex, seconds=_LOCK_SECONDS)
 
         async def step(action: str, /, **values: Any) -> Any:
             if not (answer := await run(step=action, **values)):
@@ -216,7 +216,7 @@ class Catalog:
                 if stored.uri != self._layout.model(each) + TOMBSTONE:
                     await self._storage.delete(stored.uri)
 
-    async def _check_unused(self, step: Step, entry: Entry, doomed: list[str]) -> None:
+    async def _check_unused(self, step: Step, entry: CatalogEntry, doomed: list[str]) -> None:
         if not doomed:
             return
         models, aliases = await self.contents()

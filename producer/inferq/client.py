@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from inferq import jobs, portal
+from inferq import jobs
 from inferq.aio import AsyncClient
+from inferq.concurrency import portal
+from inferq.concurrency.portal import blocking, blocking_as
 from inferq.embeddings import AsyncEmbeddings
 from inferq.jobs import AsyncJob, Uploaded
 from inferq.models import AsyncModels
-from inferq.portal import blocking, blocking_as
 from inferq.runs.api import Run
 from inferq.settings import Settings
 from inferq.tensors import Array, Tensors

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from inferq import messages
 from inferq.catalog import Catalog
 from inferq.errors import Unavailable
+from inferq.jobstore.connection import RedisConnection
 from inferq.jobstore.jobs import JobStore, unknown_job
 from inferq.jobstore.key_writes import KeyWrites
 from inferq.jobstore.leases import Leases
-from inferq.jobstore.link import Link
 from inferq.jobstore.runs import RunStore
-from inferq.jobstore.submitter import Draft, Route, Submitter
+from inferq.jobstore.submitter import NewJob, Route, Submitter
 from inferq.jobstore.watcher import Watcher
 from inferq.records import Record
 from inferq.settings import DEFAULT_POOL, Settings
@@ -29,17 +29,17 @@ DEFAULT_UPLOAD = messages.UploadRequest(DEFAULT_MODEL, (), DEFAULT_MODEL_SOURCE.
 class Deployment:
     def __init__(self, settings: Settings, patience: float = CLIENT_PATIENCE, storage: Storage | None = None) -> None:
         self.settings = settings
-        self.link = Link(settings, patience)
+        self.redis = RedisConnection(settings, patience)
         self.storage = storage or Storage(settings, patience)
         self.layout = Layout(settings.bucket)
-        self.jobs = JobStore(self.link)
-        self.leases = Leases(self.link)
-        self.key_writes = KeyWrites(self.link)
-        self.runs = RunStore(self.link)
-        self.catalog = Catalog(self.link, self.storage, self.layout)
+        self.jobs = JobStore(self.redis)
+        self.leases = Leases(self.redis)
+        self.key_writes = KeyWrites(self.redis)
+        self.runs = RunStore(self.redis)
+        self.catalog = Catalog(self.redis, self.storage, self.layout)
         self._prefix = os.urandom(4).hex()
-        self.watcher = Watcher(self.link, self.jobs, self._prefix)
-        self.submitter = Submitter(self.link, self.jobs, self.watcher)
+        self.watcher = Watcher(self.redis, self.jobs, self._prefix)
+        self.submitter = Submitter(self.redis, self.jobs, self.watcher)
 
     def new_id(self, idempotency_key: str | None = None) -> str:
         """An id in the form of a UUID. The same idempotency key always gives the same one."""
@@ -47,7 +47,7 @@ class Deployment:
             digits = self._prefix + os.urandom(12).hex()
         else:
             # Redis's channels span its databases, and waiters know a job by its id, so no two databases share an id.
-            scope = b"%d\xff" % self.link.database if self.link.database else b""
+            scope = b"%d\xff" % self.redis.database if self.redis.database else b""
             digits = hashlib.sha256(scope + idempotency_key.encode(errors="surrogatepass")).hexdigest()
         return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
 
@@ -74,9 +74,9 @@ class Deployment:
             return spec
         if await self.awaits_default(ref):
             request = messages.encode(DEFAULT_UPLOAD)
-            draft = Draft(self.new_id(), self.upload_route(DEFAULT_MODEL), request, DEFAULT_MODEL_SOURCE)
-            await self.submitter.submit([draft])
-            error = (await self.final_record(draft.id)).error
+            new_job = NewJob(self.new_id(), self.upload_route(DEFAULT_MODEL), request, DEFAULT_MODEL_SOURCE)
+            await self.submitter.submit([new_job])
+            error = (await self.final_record(new_job.id)).error
             if error and error.code != "conflict":
                 raise error
             return await self.added_default()
@@ -100,7 +100,7 @@ class Deployment:
 
     async def close(self) -> None:
         await self.watcher.close()
-        await self.link.close()
+        await self.redis.close()
         self.storage.close()
 
 

@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike
 
 from inferq import keyed, tensors
 from inferq.deployment import Connect
+from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
 from inferq.storage.layout import file_name
 from inferq.tensors import Array
-from inferq.text import printable
 
 
 class AsyncEmbeddings:

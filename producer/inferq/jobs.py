@@ -12,7 +12,7 @@ from inferq.deployment import Connect
 from inferq.errors import InferqError, WaitTimeout
 from inferq.jobstore.jobs import unknown_job
 from inferq.jobstore.leases import unserved
-from inferq.jobstore.submitter import Draft
+from inferq.jobstore.submitter import NewJob
 from inferq.records import JobStatus, Record
 
 T = TypeVar("T")
@@ -148,13 +148,13 @@ class AsyncJob(Generic[T]):
             route = callbacks.route(status.pool)
         else:
             route = deployment.route(status.kind, await deployment.model(status.model))
-        draft = Draft(deployment.new_id(), route, request, status.source)
-        before, after = map(deployment.layout.staging, (self.id, draft.id))
+        new_job = NewJob(deployment.new_id(), route, request, status.source)
+        before, after = map(deployment.layout.staging, (self.id, new_job.id))
         if staged := [each.uri async for each in deployment.storage.objects(before)]:
-            await deployment.jobs.note_staging([draft.id], deployment.settings.record_seconds + 3600)
+            await deployment.jobs.note_staging([new_job.id], deployment.settings.record_seconds + 3600)
             await asyncio.gather(*(deployment.storage.copy(uri, after + uri.removeprefix(before)) for uri in staged))
-        await deployment.submitter.submit([draft])
-        return AsyncJob(self._connect, draft.id)
+        await deployment.submitter.submit([new_job])
+        return AsyncJob(self._connect, new_job.id)
 
 
 def _inline_value(record: Record) -> Any:

@@ -54,7 +54,7 @@ async def write(deployment: Deployment, uri: str, npy: bytes | None, stamp: int,
     else:
         await put_unless_newer(deployment.storage, uri, npy, stamp, check)
     # Not after an error: a request that got no answer may still reach the store.
-    ending = deployment.leases.settle(entry)
+    ending = deployment.leases.finish(entry)
     if holder is None:  # A worker ends the job next, in the same round trip.
         await ending
 

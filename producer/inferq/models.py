@@ -14,15 +14,15 @@ from pydantic import ValidationError
 
 from inferq import messages, uploads
 from inferq.deployment import Connect, Deployment
-from inferq.drafting import STAGING_SECONDS
+from inferq.display import printable, size
 from inferq.errors import InferqError
 from inferq.jobs import AsyncJob, Uploaded
-from inferq.jobstore.submitter import Draft
+from inferq.jobstore.submitter import NewJob
 from inferq.specs import ModelSpec, Pooling, Precision, check_name
 from inferq.storage.layout import Layout
 from inferq.storage.s3 import Storage
+from inferq.submit import STAGING_SECONDS
 from inferq.tensors import Array
-from inferq.text import printable, size
 from inferq.uploads import ModelConfig, UploadOptions
 
 Location = str | os.PathLike[str]
@@ -133,7 +133,7 @@ async def submit_upload(
     for each, path in files.items():
         await deployment.storage.upload(deployment.layout.staging(job_id) + each, path)
     request = messages.UploadRequest(name, list(files), hub, options.as_json())
-    await deployment.submitter.submit([Draft(job_id, route, messages.encode(request), source)])
+    await deployment.submitter.submit([NewJob(job_id, route, messages.encode(request), source)])
     return job_id
 
 

@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 import orjson
 
+from inferq.display import storable
 from inferq.errors import InferqError, JobFailed
 from inferq.messages import Kind
 from inferq.settings import DEFAULT_POOL
 from inferq.specs import check_format
-from inferq.text import storable
 
 FORMAT = 1
 INLINE_OUTPUT_BYTES = 16 * 1024

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BeforeValidator, ByteSize, Field, PositiveFlo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from inferq.errors import InferqError
-from inferq.home import services_notice
+from inferq.host.home import services_notice
 
 DEFAULT_POOL = "default"
 PRIVATE_POOL = "command-"

@@ -5,10 +5,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from inferq.display import printable
 from inferq.errors import InferqError, TooNew
 from inferq.settings import DEFAULT_POOL
 from inferq.storage.layout import CONFIG
-from inferq.text import printable
 
 FORMAT = 1
 DEFAULT_MODEL = "dinov2-small"

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferq.errors import InferqError
-from inferq_gateway import access, bodies, wire
+from inferq_gateway import access, bodies, tensor_codec
 from inferq_gateway.kserve import codec, http
 from inferq_gateway.kserve.protocol import Protocol
 from inferq_gateway.routes import embeddings, health, jobs, models, predict, runs, submit
@@ -72,12 +72,14 @@ def _answering_at_shutdown(app: ASGIApp) -> ASGIApp:
 async def _answer_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        reply = error_reply(path, wire.bad(f"{error.detail}. The routes are described at /docs."), error.status_code)
+        reply = error_reply(
+            path, tensor_codec.bad(f"{error.detail}. The routes are described at /docs."), error.status_code
+        )
         reply.headers.update(error.headers or {})
         return reply
     if isinstance(error, RequestValidationError):
         error = bodies.invalid(error.errors()[0])
-    return error_reply(path, error if isinstance(error, InferqError) else wire.bad("The body was cut short."))
+    return error_reply(path, error if isinstance(error, InferqError) else tensor_codec.bad("The body was cut short."))
 
 
 def _describe_token(api: FastAPI) -> None:

@@ -9,11 +9,12 @@ from typing import IO, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from starlette.requests import Request
 
+from inferq.display import printable, size
 from inferq.errors import InferqError
-from inferq.text import printable, size
-from inferq_gateway import costs, spool, wire
-from inferq_gateway.budget import FREE_BYTES
-from inferq_gateway.costs import Format
+from inferq_gateway import tensor_codec
+from inferq_gateway.memory import costs, spool
+from inferq_gateway.memory.budget import FREE_BYTES
+from inferq_gateway.memory.costs import Format
 from inferq_gateway.service import Service
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ def _check(count: int, limit: int) -> None:
 async def chunks(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding != "identity" and encoding not in WINDOW_BITS:
-        raise wire.bad(f"The Content-Encoding {wire.shown(encoding)} is neither gzip nor deflate.")
+        raise tensor_codec.bad(f"The Content-Encoding {tensor_codec.shown(encoding)} is neither gzip nor deflate.")
     _check(int(request.headers.get("content-length", 0)), limit)
     count = 0
     async for chunk in request.stream() if encoding == "identity" else _inflated(request, encoding):
@@ -72,7 +73,7 @@ async def _inflated(request: Request, encoding: str) -> AsyncGenerator[bytes, No
         if not inflater.eof:
             raise zlib.error("it is cut short")
     except zlib.error as error:
-        raise wire.bad(f"The body is not valid {encoding}: {error}.") from None
+        raise tensor_codec.bad(f"The body is not valid {encoding}: {error}.") from None
 
 
 def check_json(service: Service, count: int) -> None:
@@ -92,7 +93,7 @@ async def save(request: Request, limit: int, file: IO[bytes], check: Callable[[i
         if isinstance(file, io.BytesIO):
             file.write(chunk)
         else:
-            await wire.sized(len(chunk), file.write, chunk)
+            await tensor_codec.sized(len(chunk), file.write, chunk)
     file.seek(0)
     return count
 
@@ -126,7 +127,7 @@ async def _read_large(service: Service, request: Request, limit: int, form: Form
         with spool.temporary() as file:
             length = await save(request, limit, file, check)
             await take(length)
-            return await wire.sized(length, file.read)
+            return await tensor_codec.sized(length, file.read)
     check(length)
     await take(length)
     with io.BytesIO() as buffer:  # It gives up its bytes without a copy, where a join of the chunks would make one.
@@ -137,7 +138,7 @@ async def _read_large(service: Service, request: Request, limit: int, form: Form
 async def read_json(request: Request) -> Any:
     service: Service = request.app.state.service
     data = await read(service, request, min(_JSON_BYTES, service.settings.max_request_bytes), costs.JSON)
-    return await wire.sized(len(data), wire.loads, data) if data else {}
+    return await tensor_codec.sized(len(data), tensor_codec.loads, data) if data else {}
 
 
 def checked(kind: type[T] | TypeAdapter[T], value: object) -> T:
@@ -150,4 +151,4 @@ def checked(kind: type[T] | TypeAdapter[T], value: object) -> T:
 def invalid(problem: Any) -> InferqError:
     """The error for one of pydantic's."""
     where = printable(".".join(map(str, problem["loc"])), 100) or "The body"
-    return wire.bad(f"{where} is wrong: {problem['msg']}.")
+    return tensor_codec.bad(f"{where} is wrong: {problem['msg']}.")

@@ -7,20 +7,20 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from inferq import drafting
+from inferq import submit
 from inferq.aio import AsyncClient
-from inferq.coalescer import Coalescer, settle
+from inferq.concurrency.coalescer import Coalescer, settle
 from inferq.errors import InferqError
 from inferq.jobs import AsyncJob
 from inferq.jobstore.jobs import unknown_job
-from inferq.jobstore.submitter import Draft
+from inferq.jobstore.submitter import NewJob
 from inferq.messages import EmbedRequest
 from inferq.records import Record
 from inferq.specs import ModelSpec
 from inferq.tensors import Array, Tensors, to_npz
-from inferq_gateway import costs
-from inferq_gateway.budget import FREE_BYTES, Budget
-from inferq_gateway.convoy import Convoy
+from inferq_gateway.grouping import RequestGrouper
+from inferq_gateway.memory import costs
+from inferq_gateway.memory.budget import FREE_BYTES, Budget
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Array | Tensors)
@@ -60,7 +60,9 @@ class Service:
         self.budget = Budget(q.settings)
         self._connect = lambda: self.deployment
         self._background: set[asyncio.Future[Any]] = set()
-        self._convoy: Convoy[list[Draft], bytes] = Convoy(lambda group: self.spawn(self._escort(group)))
+        self._grouper: RequestGrouper[list[NewJob], bytes] = RequestGrouper(
+            lambda group: self.spawn(self._submit_group(group))
+        )
         self._delivered: list[str] = []
         self._withdrawals = Coalescer(self._withdraw_together)
 
@@ -77,27 +79,29 @@ class Service:
         Stored outputs are read, as `fetch` says, once `after` is done.
         """
 
-        async def draft(hoped: ModelSpec | None) -> list[Draft]:
-            spec = hoped or await self.deployment.model(model)
-            return [await drafting.InferDrafter(self.deployment, model, spec, bool(hoped), outputs, 0).draft(inputs)]
+        async def new_job(cached_spec: ModelSpec | None) -> list[NewJob]:
+            spec = cached_spec or await self.deployment.model(model)
+            return [
+                await submit.InferJobMaker(self.deployment, model, spec, bool(cached_spec), outputs, 0).new_job(inputs)
+            ]
 
-        async def run(held: list[Draft]) -> Inferred:
+        async def run(held: list[NewJob]) -> Inferred:
             ref, job_id = held[0].route.model, held[0].id
             try:
-                job: AsyncJob[Tensors] = AsyncJob(self._connect, job_id, final := await self._convoy.join(held))
+                job: AsyncJob[Tensors] = AsyncJob(self._connect, job_id, final := await self._grouper.join(held))
                 return Inferred(
                     ref, job.result_at_hand() or await self.fetch(_stored_at(final), job.result, form, after)
                 )
             finally:
                 self._forget(job_id)
 
-        async def attempt(hoped: ModelSpec | None) -> Inferred:
-            return await run(await draft(hoped))
+        async def attempt(cached_spec: ModelSpec | None) -> Inferred:
+            return await run(await new_job(cached_spec))
 
         if not self.budget.has_share:
-            return await drafting.hoping(self.deployment, model, attempt)
+            return await submit.with_cached_spec(self.deployment, model, attempt)
         # A hope that fails would need the inputs again.
-        return await run(await self.budget.spend(_emptying(inputs, draft(None))))
+        return await run(await self.budget.spend(_emptying(inputs, new_job(None))))
 
     async def fetch(
         self, uri: str | None, load: Callable[[], Awaitable[V]], form: costs.Form, after: Awaitable[None] | None = None
@@ -127,12 +131,12 @@ class Service:
     async def embed(self, model: str | None, url: str) -> str:
         """Runs a job for a caller who waits, and answers a signed link to the embedding."""
 
-        drafting.check_image(url)
-        chunks = drafting.embed_drafts(self.deployment, [url], None, model, EmbedRequest())
+        submit.check_image(url)
+        chunks = submit.embed_jobs(self.deployment, [url], None, model, EmbedRequest())
         (held,) = [chunk async for chunk in chunks]
         job_id = held[0].id
         try:
-            return await self.deployment.storage.link(Record(await self._convoy.join(held)).result()["uri"])
+            return await self.deployment.storage.link(Record(await self._grouper.join(held)).result()["uri"])
         finally:
             self._forget(job_id)
 
@@ -152,10 +156,10 @@ class Service:
             self.spawn(self._forget_soon())
         self._delivered.append(job_id)
 
-    async def _escort(self, group: list[tuple[list[Draft], asyncio.Future[bytes]]]) -> None:
+    async def _submit_group(self, group: list[tuple[list[NewJob], asyncio.Future[bytes]]]) -> None:
         """Submits the jobs, and gives each caller the final record of theirs.
 
-        Each draft is taken out of its list, so that no caller keeps its bytes while it waits.
+        Each job is taken out of its list, so that no caller keeps its bytes while it waits.
         """
         waiting = {held[0].id: ended for held, ended in group}
         refusals = await self.deployment.submitter.submit_each([held.pop() for held, _ in group])

@@ -8,10 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from inferq.display import storable
 from inferq.errors import Code, InferqError
-from inferq.text import storable
-from inferq_gateway import wire
-from inferq_gateway.budget import FREE_BYTES, Budget
+from inferq_gateway import tensor_codec
+from inferq_gateway.memory.budget import FREE_BYTES, Budget
 from inferq_gateway.service import Service
 
 STATUSES: dict[Code, int] = {
@@ -44,7 +44,7 @@ async def _service(request: Request) -> Service:
     return service
 
 
-Served = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]
 Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the end before answering.")]
 
 
@@ -52,7 +52,7 @@ class Json(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return wire.dumps(content)
+        return tensor_codec.dumps(content)
 
 
 class _Sliced(Response):

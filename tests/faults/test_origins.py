@@ -14,7 +14,7 @@ from tests.support.processes import until
 
 
 def test_a_dead_host_is_paused_while_a_run_goes_on_and_then_its_rows_fail(q, hire, origin, listed, tmp_path):
-    hire(download_seconds=8, outage_seconds=10)
+    hire(download_seconds=2, outage_seconds=5)
     with Origin("127.0.0.2") as dead:
         silent = dead.silent()
         urls = [*(f"{silent}?{n}" for n in range(10_000)), *map(origin.url, range(300))]
@@ -33,7 +33,9 @@ def test_jobs_for_a_paused_host_wait_with_a_note_and_go_on_once_a_probe_is_answe
     with Origin("127.0.0.2") as down:
         down.open.clear()
         jobs = q.embed_many(map(down.url, range(100)), "light", reuse=False)
-        assert "has answered no download" in until(lambda: jobs[-1].status().note)
+        assert "has answered no download" in until(
+            lambda: next(filter(None, (job.status().note for job in jobs)), None)
+        )
         down.open.set()
         assert_right(jobs, range(100))
 

@@ -8,7 +8,7 @@ import redis
 from celery import Celery
 
 from inferq import Client, InferqError
-from inferq.jobstore.link import RIGHTS
+from inferq.jobstore.connection import RIGHTS
 from tests.support.checks import assert_right, assert_run_right
 from tests.support.pictures import picture
 from tests.support.processes import until

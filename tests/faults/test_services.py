@@ -25,14 +25,14 @@ def service(stack, name):
 
 
 @pytest.fixture
-def keeper(stack):
+def daemon(stack):
     """While this is suspended, nothing that is killed comes back."""
-    (process,) = processes_of(stack.settings.home, "inferq_ops.keeper")
+    (process,) = processes_of(stack.settings.home, "inferq_ops.stack.daemon")
     yield process
     process.resume()
 
 
-def test_workers_and_waiting_clients_outlast_a_redis_restart(q, hire, origin, stack, keeper):
+def test_workers_and_waiting_clients_outlast_a_redis_restart(q, hire, origin, stack, daemon):
     hire()
     (before,) = q.workers()
     origin.open.clear()
@@ -40,13 +40,13 @@ def test_workers_and_waiting_clients_outlast_a_redis_restart(q, hire, origin, st
     until(lambda: len(origin.requests) == 40)
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(assert_right, jobs, range(40))
-        keeper.suspend()
+        daemon.suspend()
         service(stack, "redis-server").kill()
         origin.open.set()
         with pytest.raises(InferqError) as caught:
             q.embed(origin.url(1), "light")
         assert caught.value.code == "unavailable"
-        keeper.resume()
+        daemon.resume()
         waiting.result()
     assert_right([q.embed(picture(1), "light")], [1])
     assert len(origin.requests) == 40
@@ -122,14 +122,14 @@ def test_a_job_left_by_a_killed_command_goes_to_the_default_pool(q, hire, stack)
     assert_right([q.job(job.id)], [1])
 
 
-def test_jobs_and_runs_wait_while_s3_is_down_for_a_minute(q, hire, origin, stack, keeper, tmp_path):
+def test_jobs_and_runs_wait_while_s3_is_down_for_a_minute(q, hire, origin, stack, daemon, tmp_path):
     q.models.get("light")
     (tmp_path / "urls.txt").write_text("\n".join(map(origin.url, range(300))))
     origin.open.clear()
     run = q.bulk(tmp_path / "urls.txt", tmp_path / "out", "light")
     hire(job_seconds=10)
     until(lambda: origin.requests)
-    keeper.suspend()
+    daemon.suspend()
     service(stack, "minio").kill()
     origin.open.set()
     jobs = q.embed_many(map(origin.url, range(30)), "light", keys=map(str, range(30)), reuse=False)
@@ -137,7 +137,7 @@ def test_jobs_and_runs_wait_while_s3_is_down_for_a_minute(q, hire, origin, stack
         following = thread.submit(run.wait, OUTAGE_SECONDS + 90)
         time.sleep(OUTAGE_SECONDS)
         assert not any(job.status().done for job in jobs)
-        keeper.resume()
+        daemon.resume()
         following.result()
     assert_right(jobs, range(30))
     assert len(load_run(tmp_path / "out")[0]) == 300

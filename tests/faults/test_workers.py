@@ -11,9 +11,9 @@ import pytest
 from inferq import JobFailed, load_run
 from inferq.deployment import Deployment
 from inferq.storage.fast import FastStorage
-from inferq_worker.backlog import Backlog
-from inferq_worker.delivery import Abandoned, Delivery, Taken
-from inferq_worker.health import Health
+from inferq_worker.work.backlog import Backlog
+from inferq_worker.work.delivery import Delivery, Taken, WorkLost
+from inferq_worker.work.health import Health
 from tests.support.checks import assert_right
 from tests.support.graphs import light_embedding
 from tests.support.origin import Origin
@@ -35,7 +35,7 @@ async def take_and_vanish(deployment, seconds):
     """Pops a message as a worker does that is killed in the same instant."""
     fields = {"pools": ["default"], "jobs": 1, "shards": True, "worker": '"worker":"ghost"'}
     fields |= {"spare": 1, "costs": {}, "unknown_cost": 1}
-    return await deployment.link.run("take", lease="ghost/", seconds=seconds, **fields)
+    return await deployment.redis.run("take", lease="ghost/", seconds=seconds, **fields)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -97,22 +97,22 @@ def test_a_freeze_between_the_lease_check_and_the_write_overwrites_nothing(q, st
     async def main():
         deployment = Deployment(stack.settings, storage=FastStorage(stack.settings, 5))
         await take_and_vanish(deployment, 60)
-        holds, checks = deployment.leases.holds, []
+        holds, checks = deployment.leases.check_lease, []
         if existed:
             await deployment.storage.put(uri, b"older")
 
         async def frozen_after_the_last_check(*asked):
             checks.append(held := await holds(*asked))
             if len(checks) == 1 + existed:
-                await deployment.leases.dismiss("ghost", "crash")
+                await deployment.leases.release_all("ghost", "crash")
                 await deployment.storage.put(uri, b"newer")
             return held
 
-        deployment.leases.holds = frozen_after_the_last_check
+        deployment.leases.check_lease = frozen_after_the_last_check
         delivery = Delivery(
             deployment, Backlog(1, print, Health()), Taken("ghost/0", 0, [], "", 0), "", "embed", "light:1", {}
         )
-        with pytest.raises(Abandoned):
+        with pytest.raises(WorkLost):
             await delivery.put(uri, b"stale", work=job.id)
 
     asyncio.run(main())

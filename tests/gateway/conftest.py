@@ -2,7 +2,7 @@ import pytest
 
 from inferq import Client, ModelConfig, TensorConfig
 from inferq_ops.stack import LocalStack
-from inferq_worker import devices
+from inferq_worker.host import assignments
 from tests.gateway.serving import Gateway
 from tests.support import graphs
 
@@ -42,7 +42,7 @@ def idle_stack(tmp_path_factory):
     """A stack of its own, with the basic models and no worker."""
     folder = tmp_path_factory.mktemp("idle")
     with LocalStack(home=folder / "home", workers=0, fetch_allow=["127.0.0.1"], grace_seconds=0) as stack:
-        workers = stack.start_workers(devices.plan(1, ["default"]))
+        workers = stack.start_workers(assignments.plan(1, ["default"]))
         with Client(stack.settings) as q:
             graphs.add_basics(q, folder)
         workers.stop()

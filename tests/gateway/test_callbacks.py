@@ -6,7 +6,7 @@ import pytest
 
 from inferq import Client, InferqError
 from inferq.jobstore import keys
-from inferq_worker import devices
+from inferq_worker.host import assignments
 from tests.gateway.serving import TOKEN
 from tests.support.origin import Origin
 from tests.support.pictures import picture
@@ -69,7 +69,7 @@ def test_a_job_cancelled_with_no_worker_up_is_reported_once_there_is_one(idle_st
     with Client(idle_stack.settings) as q:
         job = q.infer("add-sub", {"a": [[1] * 16], "b": [[1] * 16]}, callback_url=url)
         assert job.cancel()
-        idle_stack.start_workers(devices.plan(1, ["default"]))
+        idle_stack.start_workers(assignments.plan(1, ["default"]))
         assert json.loads(calls.get(timeout=60)[1])["error"]["code"] == "cancelled"
         job.forget()
     until(lambda: set(redis.keys(f"{keys.RECORD}*")) == records)

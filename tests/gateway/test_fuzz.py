@@ -15,7 +15,7 @@ from schemathesis.checks import not_a_server_error
 
 from inferq import InferqError
 from inferq.tensors import DTYPES
-from inferq_gateway import wire
+from inferq_gateway import tensor_codec
 from inferq_gateway.kserve import codec
 from tests.gateway.serving import AUTH, Gateway
 
@@ -39,7 +39,7 @@ def valid_call(rng):
             rng.randbytes(rng.randrange(5)) if datatype == "BYTES" else rng.randrange(2) for _ in np.ndindex(*shape)
         ]
         arrays[name] = np.array(values, DTYPES[datatype]).reshape(shape)
-        data += (blob := wire.to_bytes(arrays[name]))
+        data += (blob := tensor_codec.to_bytes(arrays[name]))
         entries.append(
             {"name": name, "datatype": datatype, "shape": shape, "parameters": {"binary_data_size": len(blob)}}
         )

@@ -2,9 +2,9 @@ import pytest
 
 from inferq.errors import InferqError
 from inferq.uploads import UploadOptions
-from inferq_models.files import place
-from inferq_models.localise import localise
-from inferq_models.prepare import Job, prepare
+from inferq_models.formats.files import place
+from inferq_models.upload.__main__ import Job, prepare
+from inferq_models.upload.gather import localise
 from tests.models import kit
 
 

@@ -14,10 +14,10 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from inferq.specs import Preprocess
-from inferq_models import samples
 from inferq_models.embedding import extract, feed
-from inferq_models.images import pixels
-from inferq_models.runner import Device, OnnxRunner
+from inferq_models.images.pixels import to_pixels
+from inferq_models.runtime.runner import Device, OnnxRunner
+from inferq_models.upload import samples
 
 DOUBLE = "(float[N,4] x) => (float[N,4] y) { y = Add(x, x) }"
 MEAN_COLOUR = "(float[N,3,8,8] x) => (float[N,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"
@@ -74,7 +74,7 @@ def encode(image, kind="PNG", **options):
 
 
 def decode(data, max_pixels=250_000_000, **preprocess):
-    return pixels(data, Preprocess(**preprocess), max_pixels=max_pixels, name="it")
+    return to_pixels(data, Preprocess(**preprocess), max_pixels=max_pixels, name="it")
 
 
 def runner(prepared):
@@ -86,7 +86,7 @@ def embedder(prepared, output=None):
     output = spec.embedding_output(output)
 
     def embed(data):
-        inputs = feed(spec, pixels(data, spec.image.preprocess, max_pixels=250_000_000, name="it"))
+        inputs = feed(spec, to_pixels(data, spec.image.preprocess, max_pixels=250_000_000, name="it"))
         return extract(spec, output, loaded.run(inputs, [output])[output])
 
     return embed

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from inferq.specs import ImageInput, ModelSpec, TensorSpec
-from inferq_models import processor
 from inferq_models.embedding import feed
-from inferq_models.images import pixels
+from inferq_models.formats import hf_processor
+from inferq_models.images.pixels import to_pixels
 from tests.models.kit import embedder, encode, photo, runner, write
 
 pytestmark = pytest.mark.export
@@ -136,9 +136,9 @@ def test_each_processor_class_and_its_defaults(transformers, name):
     picture = photo().resize((233, 407))
     expected = reference()(picture, return_tensors="np").pixel_values
     for config in ({"image_processor_type": f"{name}ImageProcessor"}, json.loads(reference().to_json_string())):
-        steps = processor.parse(config)
+        steps = hf_processor.parse(config)
         inputs = (TensorSpec(name="x", datatype="FP32", shape=None),)
         spec = ModelSpec(name="m", version=1, inputs=inputs, outputs=(), image=ImageInput(name="x", preprocess=steps))
-        actual = feed(spec, pixels(encode(picture), steps, max_pixels=10**6, name="it"))["x"]
+        actual = feed(spec, to_pixels(encode(picture), steps, max_pixels=10**6, name="it"))["x"]
         assert actual.shape == expected.shape
         assert np.abs(actual - expected).mean() < 0.5 * max(steps.scale)

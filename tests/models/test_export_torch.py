@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inferq_models.embedding import feed
-from inferq_models.images import pixels
+from inferq_models.images.pixels import to_pixels
 from tests.models.kit import encode, photo, runner
 
 pytestmark = [pytest.mark.export, pytest.mark.filterwarnings("ignore:`torch.jit")]
@@ -77,7 +77,7 @@ def test_resnet(from_hub):
 
 def test_detr_takes_pictures_of_any_shape(from_hub):
     (detr,) = from_hub("facebook/detr-resnet-50")
-    picture = pixels(encode(photo().resize((600, 100))), detr.spec.image.preprocess, max_pixels=10**6, name="it")
+    picture = to_pixels(encode(photo().resize((600, 100))), detr.spec.image.preprocess, max_pixels=10**6, name="it")
     outputs = runner(detr).run(feed(detr.spec, picture), ())
     assert {name: each.shape for name, each in outputs.items()} == {"logits": (1, 100, 92), "pred_boxes": (1, 100, 4)}
     assert (detr.folder / detr.spec.outputs[0].labels).read_text().splitlines()[17] == "cat"

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from inferq.specs import Preprocess
-from inferq_models import images
+from inferq_models.images.pixels import NeedsMemory, to_pixels
 
 SIZE = 3000, 2000
 ONE_STRIP = {"compression": "tiff_adobe_deflate", "strip_size": 1 << 30}
@@ -77,5 +77,5 @@ def test_what_pillow_paints_as_it_opens_a_file_is_asked_for_first(monkeypatch):
     gif = encoded("P", "GIF", disposal=2)
     monkeypatch.setattr(Image, "open", None)
     for data in icon, animation, gif[:6] + b"\1\0\1\0" + gif[10:]:
-        with pytest.raises(images.NeedsMemory):
-            images.pixels(data, Preprocess(size=(8, 8)), max_pixels=10**8, name="", max_bytes=5_000_000)
+        with pytest.raises(NeedsMemory):
+            to_pixels(data, Preprocess(size=(8, 8)), max_pixels=10**8, name="", max_bytes=5_000_000)

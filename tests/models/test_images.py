@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from inferq.errors import InferqError
-from inferq_models import resize
+from inferq_models.images import resize
 from tests.models.kit import decode, encode, peak_megabytes, photo
 
 PHOTO = photo()
@@ -228,11 +228,11 @@ def test_strips_take_little_memory():
 import io
 from PIL import Image
 from inferq.specs import Preprocess
-from inferq_models.images import pixels
+from inferq_models.images.pixels import to_pixels
 for size in (1, 1_000_000), (1_000_000, 1):
     Image.new("RGB", size, "red").save(file := io.BytesIO(), "PNG")
     for steps in Preprocess(size=(224, 224)), Preprocess(shortest_edge=256, crop=(224, 224)):
-        assert (pixels(file.getvalue(), steps, max_pixels=10**8, name="") == (255, 0, 0)).all()
+        assert (to_pixels(file.getvalue(), steps, max_pixels=10**8, name="") == (255, 0, 0)).all()
 """
     assert peak_megabytes(script) < 200
 
@@ -258,7 +258,8 @@ def test_threads_do_not_disturb_each_other():
 
 def test_what_a_worker_imports_is_light():
     script = (
-        "import sys, inferq_models.images, inferq_models.embedding, inferq_models.runner, inferq_models.localise;"
+        "import sys, inferq_models.images.pixels, inferq_models.embedding, inferq_models.upload.gather;"
+        "import inferq_models.runtime.runner;"
         "assert not {'onnx', 'tritonclient', 'huggingface_hub', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

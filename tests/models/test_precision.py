@@ -49,7 +49,7 @@ def test_int8_does_not_overflow_without_vnni(upload):
     graph = model("(float[N,64] x) => (float[N,8] y) { y = MatMul(x, w) }", w=np.ones((64, 8), "f"))
     (reduced,) = upload({"a.onnx": graph}, precision="int8")
     program = f"""import numpy, pathlib
-from inferq_models.runner import *
+from inferq_models.runtime.runner import *
 spec = ModelSpec.model_validate_json({reduced.spec.model_dump_json()!r})
 runner = OnnxRunner(spec, pathlib.Path({str(reduced.folder)!r}), Device())
 print(runner.run({{"x": numpy.ones((1, 64), "f")}}, [])["y"].min())"""

@@ -13,8 +13,8 @@ from PIL import Image
 
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
-from inferq_models import weights
-from inferq_models.localise import localise
+from inferq_models.formats import weights
+from inferq_models.upload.gather import localise
 from tests.models import kit
 from tests.models.kit import DOUBLE, EIGHT_PIXELS, MEAN_COLOUR, embedder, encode, model, runner
 
@@ -38,7 +38,7 @@ def external(location, length=64 * 64 * 4):
 def test_the_subprocess_reports_through_its_result_file(tmp_path, content):
     job = {"name": "m", "staging": str(tmp_path), "hub": None, "options": {"version": 4}, "out": str(tmp_path / "out")}
     kit.write(tmp_path, {"source/a.onnx": content, "job.json": {**job, "max_bytes": 10**6, "threads": 1}})
-    subprocess.run([sys.executable, "-m", "inferq_models.prepare", tmp_path / "job.json"], check=True)
+    subprocess.run([sys.executable, "-m", "inferq_models.upload.__main__", tmp_path / "job.json"], check=True)
     result = json.loads((tmp_path / "out/result.json").read_text())
     if content == b"nonsense":
         assert result["error"]["code"] == "bad_model"
@@ -88,7 +88,7 @@ def test_a_link_out_of_the_folder_is_not_staged(tmp_path):
 
 def test_a_large_file_is_not_loaded_by_the_caller(tmp_path):
     kit.write(tmp_path, {"a.onnx": model(PRODUCT, w=np.zeros(50_000_000, "f"))})
-    script = f"from inferq_models.localise import localise; localise({str(tmp_path / 'a.onnx')!r}, None)"
+    script = f"from inferq_models.upload.gather import localise; localise({str(tmp_path / 'a.onnx')!r}, None)"
     assert kit.peak_megabytes(script) < 150
     (tmp_path / "a.onnx").unlink()
 

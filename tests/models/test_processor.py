@@ -1,8 +1,8 @@
 import pytest
 
 from inferq.errors import InferqError
-from inferq_models.geometry import resized_size
-from inferq_models.processor import parse, with_class
+from inferq_models.formats.hf_processor import parse, with_class
+from inferq_models.images.geometry import resized_size
 
 
 def kind(name, **settings):

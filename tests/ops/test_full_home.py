@@ -55,9 +55,9 @@ def test_up_says_that_the_disk_is_full_and_goes_on_once_there_is_room(cli, disk,
         for seed, job in enumerate(jobs):
             assert cosine(job.result(60), graphs.light_embedding(picture(seed))) > 0.999
 
-        (keeper,) = processes_of(home, "inferq_ops.keeper")
-        keeper.kill()
-        until(lambda: set(processes_of(home, "inferq_ops.keeper")) - {keeper})
+        (daemon,) = processes_of(home, "inferq_ops.stack.daemon")
+        daemon.kill()
+        until(lambda: set(processes_of(home, "inferq_ops.stack.daemon")) - {daemon})
         until((disk.outside / "home/services.json").exists)
         assert q.embed(picture(7), "light").wait(60).state == "succeeded"
     up.terminate()
@@ -77,7 +77,7 @@ def test_a_command_in_a_full_home_fails_with_that_cause(cli, disk, arguments):
 def test_a_write_that_fails_leaves_the_old_file_and_no_other(tmp_path):
     (path := tmp_path / "kept").write_text("old")
     script = """import pathlib, resource, sys
-from inferq.home import write_whole
+from inferq.host.home import write_whole
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 write_whole(pathlib.Path(sys.argv[1]), bytes(1000))"""
     said = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True).stderr

@@ -2,7 +2,7 @@ import pytest
 
 from inferq import Client, InferqError
 from inferq.uploads import UploadOptions
-from inferq_models.prepare import Job, prepare
+from inferq_models.upload.__main__ import Job, prepare
 from inferq_ops.stack import LocalStack
 from tests.models.kit import write
 

@@ -8,7 +8,7 @@ import pytest
 
 from inferq import Client
 from inferq_ops.stack import LocalStack
-from inferq_worker.batcher import Watch
+from inferq_worker.batching.batcher import Watch
 from tests.models.kit import DOUBLE, model, write
 from tests.pipelines.kit import each, ensemble, failure, link, number, python, row
 

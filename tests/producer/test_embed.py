@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from inferq import AsyncClient, InferqError, JobFailed, WaitTimeout
-from inferq_worker import gpus
+from inferq_worker.host import gpus
 from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
 from tests.support.stacks import bucket_keys, read_object, s3_of

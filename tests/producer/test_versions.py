@@ -6,7 +6,7 @@ import pytest
 
 from inferq import Client, InferqError, JobFailed
 from inferq_ops.stack import LocalStack
-from inferq_worker import devices
+from inferq_worker.host import assignments
 from tests.support import graphs
 from tests.support.pictures import cosine, picture
 from tests.support.processes import until
@@ -128,7 +128,7 @@ def test_a_pool_serves_its_own_models_and_unloads_the_least_recently_used(q, upl
     assert "inferq worker --pool big" in waiting.status().note
     small = LocalStack(stack.settings.model_copy(update={"model_memory_bytes": 10 << 20}), workers=0)
     with small:
-        small.start_workers(devices.plan(1, ["big"]))
+        small.start_workers(assignments.plan(1, ["big"]))
         for job in [waiting, *(upload(f"pooled-{seed}", seed, pool="big") for seed in (1, 2))]:
             job.result(60)
         for seed in (0, 1, 0, 2):

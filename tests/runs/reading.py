@@ -1,7 +1,7 @@
 """Reads sources as a run does, with no stack."""
 
-from inferq.runs.rows import join
-from inferq.runs.sources import Sources
+from inferq.runs.input.rows import join
+from inferq.runs.input.sources import Sources
 from inferq.settings import Settings
 
 

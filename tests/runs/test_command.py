@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from inferq_ops.run_display import Pace
+from inferq_ops.cli.run_display import Pace
 from tests.runs.test_sources import write_tar
 from tests.support import graphs
 from tests.support.pictures import cosine, picture

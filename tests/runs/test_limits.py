@@ -19,8 +19,8 @@ ROWS, CELL = 1200, 100_000
 PLAN = """
 import re, sys
 from pathlib import Path
-from inferq.runs.cutter import Cutter
-from inferq.runs.state import RunFile
+from inferq.runs.sharding import Sharder
+from inferq.runs.output.state import RunFile
 from tests.runs.reading import sources
 
 def peak():
@@ -29,7 +29,7 @@ def peak():
 import pyarrow as pa, pyarrow.parquet
 pa.array([""])
 before, run = peak(), RunFile.model_construct(first_part_rows=256, max_part_rows=500)
-shards = Cutter(sources(sys.argv[1]).chunks(), run, {})
+shards = Sharder(sources(sys.argv[1]).chunks(), run, {})
 print(max(shard.columns.nbytes for shard in iter(shards.next, None)), shards.rows, peak() - before)
 """
 

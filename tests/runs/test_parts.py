@@ -6,26 +6,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferq.errors import TooNew
-from inferq.runs import cutter, failures, parts, summary
-from inferq.runs.cutter import Cutter
-from inferq.runs.parts import Checkpoint, ShardInput, Task
-from inferq.runs.rows import Chunk, Entry
-from inferq.runs.state import Effort, Failure, Finished, Marker, RunFile
+from inferq.runs import sharding
+from inferq.runs.input.rows import Chunk, InputRow
+from inferq.runs.output import failures, parts, summary
+from inferq.runs.output.parts import Checkpoint, ShardInput, StagedRow
+from inferq.runs.output.state import Effort, Failure, Finished, Marker, RunFile
+from inferq.runs.sharding import Sharder
 from inferq.specs import ModelSpec
-from inferq_ops import run_summary
+from inferq_ops.cli import run_summary
 
 RUN = RunFile.model_construct(first_part_rows=3, max_part_rows=7)
 sizes = st.lists(
-    st.sampled_from([0, 10, cutter.MAX_INPUT_BYTES // 2, cutter.MAX_INPUT_BYTES * 2]), min_size=1, max_size=150
+    st.sampled_from([0, 10, sharding.MAX_INPUT_BYTES // 2, sharding.MAX_INPUT_BYTES * 2]), min_size=1, max_size=150
 )
 
 
 def cut(sizes, chunk_rows, finished):
     whole = Chunk(
-        [Entry(f"{row}.jpg", size=size) for row, size in enumerate(sizes)], pa.table({"n": range(len(sizes))})
+        [InputRow(f"{row}.jpg", size=size) for row, size in enumerate(sizes)], pa.table({"n": range(len(sizes))})
     )
     chunks = (whole.slice(start, start + chunk_rows) for start in range(0, len(sizes), chunk_rows))
-    return list(iter(Cutter(chunks, RUN, finished).next, None))
+    return list(iter(Sharder(chunks, RUN, finished).next, None))
 
 
 def finished(shard):
@@ -41,14 +42,14 @@ def test_shards_hold_every_row_once_within_their_bounds(sizes, chunk_rows):
     assert [shard.digest for shard in shards] == [shard.digest for shard in cut(sizes, 1000, {})]
     for shard in shards:
         assert len(shard.entries) <= RUN.max_part_rows
-        assert len(shard.entries) == 1 or sum(each.size for each in shard.entries) <= cutter.MAX_INPUT_BYTES
+        assert len(shard.entries) == 1 or sum(each.size for each in shard.entries) <= sharding.MAX_INPUT_BYTES
 
 
 @given(sizes, st.randoms(use_true_random=False))
 def test_finished_parts_keep_their_place_when_other_files_change_size(sizes, random):
     done = {shard.part: finished(shard) for shard in cut(sizes, 9, {}) if random.random() < 0.4}
     fixed = {row for each in done.values() for row in range(each.first, each.first + each.rows)}
-    changed = [size if row in fixed else random.choice([0, cutter.MAX_INPUT_BYTES]) for row, size in enumerate(sizes)]
+    changed = [size if row in fixed else random.choice([0, sharding.MAX_INPUT_BYTES]) for row, size in enumerate(sizes)]
     shards = cut(changed, 9, done)
     assert all(shards[part].matches(each) for part, each in done.items())
     assert sum(len(shard.entries) for shard in shards) == len(sizes)
@@ -62,33 +63,33 @@ def test_a_run_ends_in_small_parts():
 
 def test_sixteen_workers_finish_a_slow_run_together():
     run, ends = RunFile.model_construct(first_part_rows=36, max_part_rows=500), [0] * 16
-    for shard in iter(Cutter(iter([Chunk([Entry("a")] * 10_000)]), run, {}).next, None):
+    for shard in iter(Sharder(iter([Chunk([InputRow("a")] * 10_000)]), run, {}).next, None):
         ends[ends.index(min(ends))] += len(shard.entries)
     assert max(ends) < 1.05 * 10_000 / 16
 
 
 def test_images_that_lie_in_memory_are_not_read_ahead():
-    chunks = iter([Chunk([Entry("a.tar#1.jpg", data=b"x", size=1)] * 3)] * 10)
-    assert len(Cutter(chunks, RUN, {}).next().entries) == 3
+    chunks = iter([Chunk([InputRow("a.tar#1.jpg", data=b"x", size=1)] * 3)] * 10)
+    assert len(Sharder(chunks, RUN, {}).next().entries) == 3
     assert len(list(chunks)) == 9
 
 
 def test_parts_are_bounded_in_bytes():
     spec = ModelSpec(name="sam", version=1, inputs=(), outputs=(), trial_seconds=0.01)
-    assert cutter.part_rows(spec, (1, 256, 64, 64)) == (16, 16)
-    assert cutter.part_rows(spec.but(trial_seconds=0.2), (384,)) == (10, 500)
+    assert sharding.part_rows(spec, (1, 256, 64, 64)) == (16, 16)
+    assert sharding.part_rows(spec.but(trial_seconds=0.2), (384,)) == (10, 500)
 
 
 def test_a_checkpoint_drops_old_failures_and_changed_files():
-    shard = ShardInput(5, [Task("a", 1), Task("b", 2), Task("c", 3)], None)
+    shard = ShardInput(5, [StagedRow("a", 1), StagedRow("b", 2), StagedRow("c", 3)], None)
     saved = Checkpoint("first", {5: np.ones(2), 6: np.ones(2)}, {7: Failure("c", 7, "timeout", "slow")}).encode(shard)
     assert Checkpoint.decode(saved, shard, "first").rows == {5, 6, 7}
-    changed = ShardInput(5, [Task("a", 1), Task("b", 20), Task("c", 3)], None)
+    changed = ShardInput(5, [StagedRow("a", 1), StagedRow("b", 20), StagedRow("c", 3)], None)
     assert Checkpoint.decode(saved, changed, "second").rows == {5}
 
 
 def test_a_checkpoint_drops_files_that_were_replaced_by_others_of_their_size():
-    tasks, vectors = [Task("a", 1), Task("b", 1), Task("url", 0)], dict.fromkeys(range(3), np.ones(2))
+    tasks, vectors = [StagedRow("a", 1), StagedRow("b", 1), StagedRow("url", 0)], dict.fromkeys(range(3), np.ones(2))
     replaced = ShardInput.decode(ShardInput(0, tasks, None, ["x", "z", ""]).encode())
     for stamps, rows in ((["x", "y", ""], {0, 2}), ((), {2})):
         saved = Checkpoint("first", vectors).encode(ShardInput(0, tasks, None, stamps))
@@ -97,7 +98,7 @@ def test_a_checkpoint_drops_files_that_were_replaced_by_others_of_their_size():
 
 def test_staged_input_of_the_first_release_is_read_and_a_later_one_is_named():
     task = ["a", 1, "", 0, 1, "", ""]
-    assert ShardInput.decode(msgpack.packb([5, [task], b""])) == ShardInput(5, [Task(*task)], None)
+    assert ShardInput.decode(msgpack.packb([5, [task], b""])) == ShardInput(5, [StagedRow(*task)], None)
     for later in ([5, [task], b"", {}], [5, [[*task, "more"]], b""], {"format": 2}):
         with pytest.raises(TooNew, match="Upgrade the workers"):
             ShardInput.decode(msgpack.packb(later))

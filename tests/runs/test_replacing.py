@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import inferq
-from inferq.runs import part_files, summary
-from inferq.runs.folder import open_folder
-from inferq.runs.load import own_storage
-from inferq.runs.parts import ShardInput, Task
-from inferq.runs.state import Counts, Failure, Marker, RunFile, write_run
+from inferq.runs.output import part_files, summary
+from inferq.runs.output.folder import open_folder
+from inferq.runs.output.load import own_storage
+from inferq.runs.output.parts import ShardInput, StagedRow
+from inferq.runs.output.state import Counts, Failure, Marker, RunFile, write_run
 from tests.runs.test_parts import effort
 from tests.runs.test_sources import write_tar
 from tests.support.pictures import picture
@@ -58,7 +58,7 @@ class Dying:
 
 @pytest.mark.parametrize(("in_s3", "per_image"), list(itertools.product([False, True], repeat=2)))
 def test_a_writer_killed_between_any_two_writes_leaves_one_whole_version(tmp_path, s3_out, in_s3, per_image):
-    shard = ShardInput(0, [Task(f"{row}.png", 0) for row in range(3)], None)
+    shard = ShardInput(0, [StagedRow(f"{row}.png", 0) for row in range(3)], None)
     old, new, newer = {1: [1.0], 2: [2.0]}, {0: [10.0], 1: [11.0]}, {0: [20.0], 1: [21.0], 2: [22.0]}
     run = RunFile(
         id="x",

@@ -82,7 +82,7 @@ def test_an_output_outside_the_allowed_prefixes_is_refused(q, stack, origin, mon
         assert raised.value.code == code
     assert not bucket_keys(stack, "models/x")
 
-    monkeypatch.setattr("inferq.runs.planner.check_writable", lambda *_: None)
+    monkeypatch.setattr("inferq.runs.attempt.check_writable", lambda *_: None)
     with pytest.raises(JobFailed, match="Workers may not write"):
         q.bulk(origin.url(1), "s3://inferq/elsewhere", model="light").wait(30)
     assert not bucket_keys(stack, "elsewhere/embeddings")

@@ -63,7 +63,7 @@ def processes_of(home, word=""):
 
 
 def workers_of(home):
-    return processes_of(home, "inferq_worker.process")
+    return processes_of(home, "inferq_worker.main")
 
 
 def limit_files(pid, size):

@@ -7,7 +7,7 @@ import urllib.request
 
 from inferq_ops.stack import programs
 from inferq_ops.stack.services import free_port
-from inferq_worker.lifeline import tied
+from inferq_worker.host.die_with_parent import tied
 from tests.support.processes import until
 
 PASSWORD = "a-password-for-tests"

@@ -17,7 +17,7 @@ from tests.support.processes import until
 
 HOLDER = """
 import asyncio, sys
-from inferq_worker.budget import Budget
+from inferq_worker.inputs.memory_budget import Budget
 
 def start():
     print("granted", flush=True)

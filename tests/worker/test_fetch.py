@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferq import InferqError, Settings
+from inferq.display import redact
 from inferq.policy import Policy, file_rule, is_public
-from inferq.text import redact
-from inferq_worker.fetch import Fetcher
+from inferq_worker.fetching.fetcher import Fetcher
 from tests.support.graphs import light_embedding
 from tests.support.origin import Origin
 from tests.support.pictures import cosine, picture

@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from inferq_models import builders, embedding
-from inferq_models.feeder import FeedingRunner
-from inferq_models.lookups import Lookups
-from inferq_models.runner import Device, OnnxRunner
-from inferq_worker import devices, gpus
+from inferq_models.runtime.index_check import Lookups
+from inferq_models.runtime.pixel_runner import FeedingRunner
+from inferq_models.runtime.runner import Device, OnnxRunner
+from inferq_worker.host import assignments, gpus
 from tests.support import graphs
 from tests.support.pictures import cosine, picture
 from tests.worker.conftest import FIRST, SECOND, STANDINS
@@ -40,7 +40,7 @@ def test_each_process_is_pinned_named_and_given_its_cores(gpu_workers, options, 
     _, reports = gpu_workers(*options, count=len(pinned), **env)
     found = {w.name.partition("-")[0]: psutil.Process(w.pid).environ()["CUDA_VISIBLE_DEVICES"] for w in reports()}
     assert found == pinned
-    assert sum(worker.cores for worker in reports()) == max(devices.usable_cores(), len(pinned))
+    assert sum(worker.cores for worker in reports()) == max(assignments.usable_cores(), len(pinned))
 
 
 @pytest.mark.parametrize(
@@ -56,20 +56,20 @@ def test_each_process_is_pinned_named_and_given_its_cores(gpu_workers, options, 
     ],
 )
 def test_there_is_a_process_for_each_core_where_memory_allows(monkeypatch, cores, memory, gpu_memory, shares):
-    monkeypatch.setattr(devices, "usable_cores", lambda: cores)
-    monkeypatch.setattr(devices, "usable_memory", lambda: memory << 30)
+    monkeypatch.setattr(assignments, "usable_cores", lambda: cores)
+    monkeypatch.setattr(assignments, "usable_memory", lambda: memory << 30)
     monkeypatch.setattr(
         gpus, "visible", lambda: [gpus.Gpu(n, f"GPU-{n}", "A", gb << 30) for n, gb in enumerate(gpu_memory)]
     )
-    plan = devices.plan(None, ["default"])
+    plan = assignments.plan(None, ["default"])
     assert [each.cores for each in plan] == shares
     assert {each.threads for each in plan} == {min(cores, 4)}
 
 
 def test_sixteen_cores_feed_a_gpu_through_several_processes(monkeypatch):
-    monkeypatch.setattr(devices, "usable_cores", lambda: 32)
+    monkeypatch.setattr(assignments, "usable_cores", lambda: 32)
     monkeypatch.setattr(gpus, "visible", lambda: [gpus.Gpu(0, FIRST, "A", 1000), gpus.Gpu(1, SECOND, "A", 1000)])
-    plan = devices.plan(None, ["default"])
+    plan = assignments.plan(None, ["default"])
     assert [(each.gpu, each.cores, each.gpu_bytes) for each in plan] == [(FIRST, 4, 212), (SECOND, 4, 212)] * 4
 
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferq.host_limits import usable_cores
-from inferq.slots import Slots
-from inferq_worker.backlog import Backlog
-from inferq_worker.batcher import Batcher, Shape, Watch
-from inferq_worker.delivery import Item
-from inferq_worker.health import Health
+from inferq.concurrency.slots import Slots
+from inferq.host.limits import usable_cores
+from inferq_worker.batching.batcher import Batcher, BatchPolicy, Watchdog
+from inferq_worker.work.backlog import Backlog
+from inferq_worker.work.delivery import Item
+from inferq_worker.work.health import Health
 
 
 def item(bulk=False):
@@ -24,7 +24,7 @@ def through_batcher(work, entries, rows=8):
     """Submits (payload, key, rows, bulk) entries all at once. Answers their outcomes."""
 
     async def main():
-        batcher = Batcher("model", work, Shape(1, rows, 1e6), Watch())
+        batcher = Batcher("model", work, BatchPolicy(1, rows, 1e6), Watchdog())
         batcher.row_seconds = 1e-6
         await asyncio.sleep(0.002)
         futures = [batcher.submit(item(bulk), payload, key, count) for payload, key, count, bulk in entries]
@@ -64,7 +64,7 @@ def test_jobs_go_ahead_of_bulk_rows():
         return payloads
 
     async def main():
-        batcher = Batcher("model", work, Shape(1, 1, 1), Watch())
+        batcher = Batcher("model", work, BatchPolicy(1, 1, 1), Watchdog())
         futures = [batcher.submit(item(bulk=True), f"row {n}") for n in range(3)]
         await asyncio.to_thread(busy.wait)
         futures.append(batcher.submit(item(), "job"))
@@ -99,7 +99,7 @@ def test_batches_grow_again_after_one_passing_failure():
         return payloads
 
     async def main():
-        batcher = Batcher("model", work, Shape(1, 64, 1e6), Watch())
+        batcher = Batcher("model", work, BatchPolicy(1, 64, 1e6), Watchdog())
         batcher.row_seconds = 1e-6
         while failures:
             await asyncio.gather(batcher.submit(item(), 0), batcher.submit(item(), 1))

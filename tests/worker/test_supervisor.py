@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from inferq_worker import devices
+from inferq_worker.host import assignments
 from tests.support.pictures import picture
 from tests.support.processes import until
 from tests.worker.conftest import FIRST, SECOND, STANDINS
@@ -67,7 +67,7 @@ def test_a_lost_gpu_takes_no_process_from_one_that_works(tmp_path):
 
 def test_every_slice_and_a_gpu_without_memory_of_its_own_get_a_limit(gpu_workers, tmp_path):
     (tmp_path / "mig-0").touch(), (tmp_path / "shared-1").touch()
-    shared = pytest.approx(0.85 * devices.usable_memory() / 2)
+    shared = pytest.approx(0.85 * assignments.usable_memory() / 2)
     assert plan(tmp_path, 3) == [["MIG-small", 0.85 * 4e9], ["MIG-large", 0.85 * 8e9], [SECOND, shared]]
     _, reports = gpu_workers("--workers", "1", count=1, CUDA_VISIBLE_DEVICES="MIG-large")
     assert psutil.Process(reports()[0].pid).environ()["CUDA_VISIBLE_DEVICES"] == "MIG-large"

@@ -1,25 +1,25 @@
-"""All that the handlers of messages share."""
+"""The parts of one worker process, which all its jobs share."""
 
 import asyncio
 import math
 from collections.abc import Coroutine
 from typing import Any
 
+from inferq.concurrency.slots import Slots
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
 from inferq.settings import Settings
-from inferq.slots import Slots
 from inferq.specs import ModelSpec
 from inferq.storage.fast import FastStorage
-from inferq_worker import publish
-from inferq_worker.accelerator import open_device
-from inferq_worker.backlog import Backlog
-from inferq_worker.batcher import Watch
-from inferq_worker.devices import Assignment
-from inferq_worker.health import Health
-from inferq_worker.loaded import LoadedModels
-from inferq_worker.pipeline import Pipeline
-from inferq_worker.stats import Stats
+from inferq_worker.batching.batcher import Watchdog
+from inferq_worker.host.assignments import Assignment
+from inferq_worker.serving.model_cache import ModelCache
+from inferq_worker.serving.open_device import open_device
+from inferq_worker.stages.pipeline import Pipeline
+from inferq_worker.uploads import uploader
+from inferq_worker.work.backlog import Backlog
+from inferq_worker.work.health import Health
+from inferq_worker.work.stats import Stats
 
 _STAGED_BYTES = 128 << 20
 _S3_PATIENCE = 5.0
@@ -30,21 +30,21 @@ class Context(Deployment):
 
     def __init__(self, settings: Settings, assignment: Assignment) -> None:
         super().__init__(settings, math.inf, FastStorage(settings, _S3_PATIENCE))
-        self.link.unchecked_rights += (("PSUBSCRIBE", f"/{self.link.database}.celery.pidbox"),)
+        self.redis.unchecked_rights += (("PSUBSCRIBE", f"/{self.redis.database}.celery.pidbox"),)
         self._loop = asyncio.get_running_loop()
         self._background: set[asyncio.Task[Any]] = set()
         self.assignment = assignment
         self.name = assignment.name
         self.cores = assignment.cores
-        self.watch = Watch()
+        self.watchdog = Watchdog()
         self.stats = Stats()
         self.health = Health()
         self.backlog = Backlog(self.cores, lambda: self.spawn(self.leases.wake(self.name)), self.health)
         self.leases.is_idle = self.backlog.is_empty
         budget = settings.model_memory_bytes or min(assignment.memory_bytes, assignment.gpu_bytes or 1 << 62) // 2
-        self.models = LoadedModels(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watch)
-        self.pipeline = Pipeline(self, self.models, self.cores, self.watch, self.stats)
-        self.publisher = publish.Publisher(self, assignment.threads)
+        self.models = ModelCache(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watchdog)
+        self.pipeline = Pipeline(self, self.models, self.cores, self.watchdog, self.stats)
+        self.uploader = uploader.Uploader(self, assignment.threads)
         self.staged_inputs = Slots(lambda: _STAGED_BYTES)
         self.computing: dict[str, asyncio.Future[bytes | None]] = {}
         """The embeddings that jobs are computing now, by their URI."""
@@ -57,7 +57,7 @@ class Context(Deployment):
 
     async def spec(self, ref: str) -> ModelSpec:
         """Resolves a model. Jobs may name the default one before it exists, and then it is added here."""
-        if model := self.models.served.get(ref):
+        if model := self.models.loaded.get(ref):
             return model.spec
         # A name is looked up for each batch of a Python model that calls it. Its version is checked when it loads.
         if spec := await (self.catalog.find_stored(ref) if ":" in ref else self.catalog.find(ref)):
@@ -65,7 +65,7 @@ class Context(Deployment):
         if not await self.awaits_default(ref):
             return await self.catalog.resolve(ref)
         try:
-            await self.publisher.add_default()
+            await self.uploader.add_default()
         except InferqError as error:
             if error.code != "conflict":
                 raise

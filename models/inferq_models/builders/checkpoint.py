@@ -10,8 +10,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from inferq.tensors import Array
-from inferq_models import selection
-from inferq_models.files import HUB_CONFIG, list_files, refuse
+from inferq_models.formats import hf_files
+from inferq_models.formats.files import HUB_CONFIG, list_files, refuse
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> Self:
         files: dict[str, Path] = {}
-        for name in selection.checkpoint(list_files(folder)):
+        for name in hf_files.checkpoint(list_files(folder)):
             try:
                 with safe_open(folder / name, "np") as file:
                     files |= dict.fromkeys(file.keys(), folder / name)

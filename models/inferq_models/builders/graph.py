@@ -9,8 +9,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from inferq.tensors import Array
-from inferq_models.files import HUB_CONFIG, refuse
-from inferq_models.weights import WeightFile
+from inferq_models.formats.files import HUB_CONFIG, refuse
+from inferq_models.formats.weights import WeightFile
 
 CONTRIB = "com.microsoft"
 Operand = str | Array | float | Sequence[int]

@@ -17,7 +17,7 @@ from inferq.specs import Preprocess
 from inferq.tensors import Array
 from inferq_models.builders.checkpoint import Checkpoint
 from inferq_models.builders.graph import Graph
-from inferq_models.files import refuse
+from inferq_models.formats.files import refuse
 
 EMBEDDING = "embedding"
 

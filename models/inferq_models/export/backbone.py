@@ -12,7 +12,7 @@ from typing import Any
 from safetensors.numpy import save_file
 
 from inferq_models.builders.checkpoint import Checkpoint
-from inferq_models.files import HUB_CONFIG
+from inferq_models.formats.files import HUB_CONFIG
 
 _DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 _PARTS = {"conv": "convolution", "bn": "normalization", "downsample.0": "convolution", "downsample.1": "normalization"}

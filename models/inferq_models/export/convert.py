@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from inferq.errors import InferqError
 from inferq.tensors import Array, Tensors, show_shape
 from inferq_models.faults import raise_if_disk
-from inferq_models.files import refuse
-from inferq_models.runtime import ort
+from inferq_models.formats.files import refuse
+from inferq_models.runtime.ort import ort
 
 _TOLERANCE = 2e-3
 

@@ -15,9 +15,9 @@ import torch
 
 from inferq.errors import InferqError
 from inferq.tensors import Array, Tensors
-from inferq_models.draft import ENTRY
 from inferq_models.export.convert import as_torch, check, converting, first_that_works, output_names
-from inferq_models.files import refuse
+from inferq_models.formats.declared import ENTRY
+from inferq_models.formats.files import refuse
 
 
 def convert(path: Path, folder: Path, trust_pickle: bool, example_inputs: Mapping[str, Array] | None) -> Path:

@@ -14,13 +14,14 @@ import transformers
 from inferq.specs import ImageInput, ModelSpec, Preprocess, TensorSpec
 from inferq.tensors import Tensors
 from inferq.uploads import PREPROCESS_FILE
-from inferq_models import processor, samples, selection
-from inferq_models.draft import ENTRY
 from inferq_models.embedding import feed
 from inferq_models.export.backbone import without_timm
 from inferq_models.export.convert import as_torch, check, converting, first_that_works
-from inferq_models.files import HUB_CONFIG, read_json, refuse
-from inferq_models.images import pixels
+from inferq_models.formats import hf_files, hf_processor
+from inferq_models.formats.declared import ENTRY
+from inferq_models.formats.files import HUB_CONFIG, read_json, refuse
+from inferq_models.images.pixels import to_pixels
+from inferq_models.upload import samples
 
 _INPUT = "pixel_values"
 _EMBEDDING = "embedding"
@@ -50,8 +51,8 @@ class _Outputs(torch.nn.Module):  # type: ignore[misc]
 def convert(what: str, files: Mapping[str, Path], folder: Path) -> Path:
     """Writes the ONNX model and its settings into `folder`, and returns that."""
     settings = read_json(files[HUB_CONFIG])
-    steps = processor.with_class(read_json(files[PREPROCESS_FILE]), settings.get("model_type"))
-    preprocess = processor.parse(steps)
+    steps = hf_processor.with_class(read_json(files[PREPROCESS_FILE]), settings.get("model_type"))
+    preprocess = hf_processor.parse(steps)
     folder.mkdir(parents=True, exist_ok=True)
     with converting(what), TemporaryDirectory(dir=folder.parent) as scratch:
         source = without_timm(files[HUB_CONFIG].parent, settings, Path(scratch))
@@ -79,7 +80,7 @@ def convert(what: str, files: Mapping[str, Path], folder: Path) -> Path:
         sides = {} if preprocess.fixed_size else {2: "height", 3: "width"}
         first_that_works([partial(export, pair, {0: "batch", **sides}, [tall]), partial(export, wide, sides, [tall])])
 
-    chosen = {selection.EMBEDDING_KEY: _EMBEDDING} if _EMBEDDING in names else {}
+    chosen = {hf_files.EMBEDDING_KEY: _EMBEDDING} if _EMBEDDING in names else {}
     (folder / HUB_CONFIG).write_text(json.dumps({"id2label": settings.get("id2label"), **chosen}), "utf-8")
     (folder / PREPROCESS_FILE).write_text(json.dumps(steps), "utf-8")
     return folder
@@ -108,4 +109,4 @@ def _input(preprocess: Preprocess, seed: int) -> Tensors:
         outputs=(),
         image=ImageInput(name=_INPUT, preprocess=preprocess),
     )
-    return feed(spec, pixels(samples.picture(seed), preprocess, max_pixels=10**6, name="A drawn picture"))
+    return feed(spec, to_pixels(samples.picture(seed), preprocess, max_pixels=10**6, name="A drawn picture"))

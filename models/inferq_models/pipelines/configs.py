@@ -9,8 +9,8 @@ from tritonclient.grpc import model_config_pb2 as schema
 
 from inferq.specs import ModelSpec, split_ref
 from inferq.tensors import DTYPES
-from inferq_models import config
-from inferq_models.draft import Parameters
+from inferq_models.formats import triton_config
+from inferq_models.formats.declared import Parameters
 
 TYPE_NUMBERS: dict[str, int] = {
     name: schema.DataType.Value(f"TYPE_{name.replace('BYTES', 'STRING')}") for name in DTYPES
@@ -97,9 +97,9 @@ def render(spec: ModelSpec, parameters: Parameters, source: Any) -> str:
     message.CopyFrom(source)
     for field in ("input", "output", "max_batch_size", "version_policy"):
         message.ClearField(field)
-    for key in [key for key in message.parameters if key.startswith(config.PREFIX)]:
+    for key in [key for key in message.parameters if key.startswith(triton_config.PREFIX)]:
         del message.parameters[key]
-    described = text_format.Parse(config.render(spec, parameters), schema.ModelConfig())
+    described = text_format.Parse(triton_config.render(spec, parameters), schema.ModelConfig())
     if not source.HasField("dynamic_batching"):
         described.ClearField("dynamic_batching")
     message.MergeFrom(described)

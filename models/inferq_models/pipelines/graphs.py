@@ -12,11 +12,11 @@ import onnx
 
 from inferq.specs import ModelSpec
 from inferq.tensors import DTYPES, Tensors, check_inputs, check_outputs
-from inferq_models import onnxfile, signature
-from inferq_models.draft import Declared
 from inferq_models.faults import raise_if_memory
-from inferq_models.files import inside, list_files
-from inferq_models.runner import Device, OnnxRunner, on_device
+from inferq_models.formats import onnxfile, signature
+from inferq_models.formats.declared import Declared
+from inferq_models.formats.files import inside, list_files
+from inferq_models.runtime.runner import Device, OnnxRunner, on_device
 
 SUFFIX = ".onnx"
 

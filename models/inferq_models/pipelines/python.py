@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from inferq.display import printable, storable
 from inferq.errors import Code, InferqError, WorkerFault
 from inferq.specs import ModelSpec, TensorSpec
 from inferq.storage.layout import CONFIG
 from inferq.tensors import DTYPES, Array, Tensors, datatype_of
-from inferq.text import printable, storable
-from inferq_models import config
 from inferq_models.faults import NO_ROOM, disk_fault
+from inferq_models.formats import triton_config
 from inferq_models.pipelines import configs, host
 from inferq_models.pipelines.exchange import InferenceRequest, InferenceResponse, Tensor, TritonError, as_bytes
 from inferq_models.pipelines.graphs import Graphs
 from inferq_models.pipelines.namespace import Namespace
-from inferq_models.runner import Device, reshape
+from inferq_models.runtime.runner import Device, reshape
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Program:
     def __init__(self, spec: ModelSpec, home: Path, device: Device) -> None:
         self.spec, self.home = spec, home
         self.label = spec.ref if spec.version else spec.name
-        self.config = config.read(home.parent / CONFIG)
+        self.config = triton_config.read(home.parent / CONFIG)
         self.graphs = Graphs(spec, home, device)
         groups = self.config.instance_group
         self.instances: int = sum(max(each.count, 1) for each in groups) or 1

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rich.console import Console
 from rich.table import Table
 
+from inferq.display import printable
 from inferq.errors import InferqError
-from inferq.home import up_notice
+from inferq.host.home import up_notice
 from inferq.policy import Policy
 from inferq.settings import DEFAULT_POOL, PRIVATE_POOL, Settings
 from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, ModelSpec
-from inferq.text import printable
 from inferq_ops.stack import LocalStack
 from inferq_ops.stack.health import Health
 from inferq_ops.stack.local import Workers
-from inferq_worker import devices
+from inferq_worker.host import assignments
 
 if TYPE_CHECKING:
     from inferq.aio import AsyncClient
@@ -113,7 +113,7 @@ def _start_workers(
     pool, given = PRIVATE_POOL + os.urandom(6).hex() if private else None, stack.settings
     changes = {"fetch_allow": (*given.fetch_allow, *fetch), "output_allow": (*given.output_allow, *output)}
     stack.settings = given.model_copy(update={**changes, "pool": pool, "grace_seconds": 0})
-    return stack.start_workers(devices.plan(count, [pool or DEFAULT_POOL], devices.Choice(cpu=not gpus)))
+    return stack.start_workers(assignments.plan(count, [pool or DEFAULT_POOL], assignments.Choice(cpu=not gpus)))
 
 
 @contextlib.asynccontextmanager

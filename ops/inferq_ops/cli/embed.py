@@ -44,8 +44,8 @@ def embed(
     as_json: Json = False,
 ) -> None:
     """Embed images. The same command again resumes a run that was cut short."""
+    from inferq.display import redact
     from inferq.errors import InferqError
-    from inferq.text import redact
     from inferq_ops.cli import common
 
     single = out.lower().endswith(".npy")
@@ -72,7 +72,7 @@ def embed(
 
         from inferq.runs import api
 
-        loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.follower"))
+        loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.driver"))
         outputs = [out] if out.startswith("s3://") else []
         async with common.connected(workers=not detach, allow_fetch=rules, allow_output=outputs, many=True) as q:
             await loading
@@ -99,7 +99,7 @@ def embed(
         if as_json:
             common.print_json(progress.as_json())
         else:
-            from inferq_ops.run_summary import counted
+            from inferq_ops.cli.run_summary import counted
 
             common.out.print(run.id)
             common.err.print(f"Queued {counted(progress.rows, 'row')}. Follow the run with: inferq runs wait {run.id}")
@@ -123,11 +123,11 @@ def _named(sources: list[str]) -> list[str]:
 
 
 async def _one(source: str, out: Path, model: str | None, output: str | None, rules: list[str], as_json: bool) -> None:
+    from inferq.display import printable
     from inferq.errors import InferqError
-    from inferq.home import write_whole
+    from inferq.host.home import write_whole
     from inferq.policy import path_of
     from inferq.tensors import to_npy
-    from inferq.text import printable
     from inferq_ops.cli import common
 
     path = path_of(source) if source.startswith("file://") else Path(source)

@@ -12,7 +12,7 @@ def gateway(
     no_token: Annotated[bool, typer.Option("--no-token", help="Ask for no token, and serve loopback only.")] = False,
 ) -> None:
     """Serve HTTP and gRPC in front of the running stack, or of the deployment that INFERQ_REDIS_URL names."""
-    from inferq.home import up_notice
+    from inferq.host.home import up_notice
     from inferq.settings import Settings
     from inferq_gateway.server import serve
     from inferq_worker import logs

@@ -18,7 +18,7 @@ def infer(
 ) -> None:
     """Run tensors through a model."""
     from inferq import tensors
-    from inferq.home import write_whole
+    from inferq.host.home import write_whole
     from inferq_ops.cli import common
 
     arrays = read_tensors(inputs)

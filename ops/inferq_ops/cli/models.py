@@ -29,14 +29,14 @@ def _embedding(spec: "ModelSpec") -> str | None:
 
 
 def _bytes(spec: "ModelSpec") -> str:
-    from inferq.text import size
+    from inferq.display import size
 
     return size(sum(file.size for file in spec.files.values()))
 
 
 def _describe(spec: "ModelSpec") -> None:
+    from inferq.display import printable
     from inferq.tensors import show_shape
-    from inferq.text import printable
     from inferq_ops.cli import common
 
     agreed = spec.agreement

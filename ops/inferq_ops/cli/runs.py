@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from inferq.deployment import Deployment
     from inferq.jobstore.runs import Progress
     from inferq.runs.api import AsyncRun
-    from inferq.runs.folder import Folder
-    from inferq.runs.state import RunFile
+    from inferq.runs.output.folder import Folder
+    from inferq.runs.output.state import RunFile
     from inferq.storage.s3 import Storage
 
 app = typer.Typer(help="Follow bulk runs, and look at their results.", no_args_is_help=True)
@@ -67,9 +67,9 @@ def show(
             _print(progress, await _figures(q.deployment, progress), progress.out, as_json)
 
     async def by_output() -> None:
-        from inferq.runs import inventory
-        from inferq.runs.state import read_run
-        from inferq.runs.summary import summarise
+        from inferq.runs.output import inventory
+        from inferq.runs.output.state import read_run
+        from inferq.runs.output.summary import summarise
 
         async with _opened(run) as (folder, _):
             await inventory.check(folder, await read_run(folder))
@@ -121,9 +121,9 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page with a run's figures, and sample images beside their nearest neighbours."""
-    from inferq.text import printable
+    from inferq.display import printable
     from inferq_ops.cli import common
-    from inferq_ops.report import check_replaceable, write_report
+    from inferq_ops.report.gather import check_replaceable, write_report
 
     page = to or Path("" if out.startswith("s3://") else out, "report.html")
     if to is None:
@@ -145,8 +145,7 @@ async def see_through(deployment: "Deployment", run: "AsyncRun", as_json: bool, 
     """Shows a run until it ends, prints its summary, and answers the exit status."""
     import asyncio
 
-    from inferq_ops import run_display
-    from inferq_ops.cli import common
+    from inferq_ops.cli import common, run_display
 
     display = asyncio.create_task(run_display.show(deployment, run.id, common.err))
     try:
@@ -161,8 +160,8 @@ async def see_through(deployment: "Deployment", run: "AsyncRun", as_json: bool, 
 @contextlib.asynccontextmanager
 async def _opened(out: str) -> "AsyncIterator[tuple[Folder, Storage]]":
     """An output, and S3. A local output starts no stack."""
-    from inferq.runs.folder import LocalFolder, S3Folder, locate
-    from inferq.runs.load import own_storage
+    from inferq.runs.output.folder import LocalFolder, S3Folder, locate
+    from inferq.runs.output.load import own_storage
     from inferq_ops.cli import common
 
     where = locate(out)
@@ -176,9 +175,9 @@ async def _opened(out: str) -> "AsyncIterator[tuple[Folder, Storage]]":
 
 async def _figures(deployment: "Deployment", progress: "Progress") -> "RunFile | None":
     """None if the output is on another machine."""
-    from inferq.runs.folder import open_folder
-    from inferq.runs.state import find_run
-    from inferq.runs.summary import summarise
+    from inferq.runs.output.folder import open_folder
+    from inferq.runs.output.state import find_run
+    from inferq.runs.output.summary import summarise
 
     folder = open_folder(progress.out, lambda: deployment.storage)
     run = await find_run(folder)
@@ -186,9 +185,8 @@ async def _figures(deployment: "Deployment", progress: "Progress") -> "RunFile |
 
 
 def _print(progress: "Progress | None", run: "RunFile | None", out: str, as_json: bool) -> None:
-    from inferq.text import printable
-    from inferq_ops import run_display, run_summary
-    from inferq_ops.cli import common
+    from inferq.display import printable
+    from inferq_ops.cli import common, run_display, run_summary
 
     if as_json:
         figures: dict[str, Any] = {}

@@ -7,7 +7,7 @@ import typer
 from inferq_ops.cli.options import Json
 
 if TYPE_CHECKING:
-    from inferq_worker.devices import Choice
+    from inferq_worker.host.assignments import Choice
 
 AllowFetch = Annotated[
     list[str] | None,
@@ -20,7 +20,7 @@ _COUNT = "Worker processes in all. By default, as many as the cores and GPUs cal
 
 
 def _choice(gpus: str | None, cpu: bool, tensorrt: bool) -> "Choice":
-    from inferq_worker.devices import Choice
+    from inferq_worker.host.assignments import Choice
 
     if cpu and (gpus or tensorrt):
         raise typer.BadParameter("--cpu goes with neither --gpus nor --tensorrt.")
@@ -63,16 +63,16 @@ def flower(
     """Run Flower. Sign in as inferq, with INFERQ_FLOWER_PASSWORD."""
     import contextlib
 
-    from inferq.home import up_notice
+    from inferq.host.home import up_notice
     from inferq.settings import Settings
-    from inferq_ops import dashboard
+    from inferq_ops import flower_server
 
     settings = Settings.load()
     if not settings.redis_url:
         password = settings.flower_password or (up_notice(settings.home).read() or {}).get("INFERQ_FLOWER_PASSWORD")
         settings = settings.located().model_copy(update={"flower_password": password})
     with contextlib.suppress(KeyboardInterrupt):
-        dashboard.serve(settings, host, port, read_only=not writable)
+        flower_server.serve(settings, host, port, read_only=not writable)
 
 
 def env(as_json: Json = False) -> None:
@@ -81,7 +81,7 @@ def env(as_json: Json = False) -> None:
     import shlex
 
     from inferq.errors import InferqError
-    from inferq.home import up_notice
+    from inferq.host.home import up_notice
     from inferq.settings import Settings
 
     notice = up_notice(Settings.load().home)

@@ -25,7 +25,7 @@ async def _gather(deployment: "Deployment") -> dict[str, Any]:
 
 
 def _print(state: dict[str, Any]) -> None:
-    from inferq.text import printable, size
+    from inferq.display import printable, size
     from inferq_ops.cli import common
 
     queue, say = state["queue"], common.out.print

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from inferq.errors import InferqError
-from inferq.home import Notice, disk_problem, services_notice
+from inferq.host.home import Notice, disk_problem, services_notice
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Health:
         self._said_at = self._seen_at = -math.inf
 
     def failing(self, service: str) -> Notice:
-        """Held by the keeper between the starts of a service that keeps ending."""
+        """Held by the daemon between the starts of a service that keeps ending."""
         return Notice(self._home, f"{service}-failing")
 
     def _disk(self) -> str | None:

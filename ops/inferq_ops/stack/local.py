@@ -10,9 +10,8 @@ from typing import IO, Any, Self
 
 from inferq.settings import DEFAULT_POOL, Settings
 from inferq_ops.stack.services import Services, open_log
-from inferq_worker import devices
-from inferq_worker.devices import Assignment
-from inferq_worker.supervisor import Supervisor
+from inferq_worker.host.assignments import Assignment, plan
+from inferq_worker.host.supervisor import Supervisor
 
 
 class Workers:
@@ -65,7 +64,7 @@ class LocalStack:
     def __enter__(self) -> Self:
         try:
             self.join()
-            workers = self.start_workers(devices.plan(self._count, [DEFAULT_POOL]))
+            workers = self.start_workers(plan(self._count, [DEFAULT_POOL]))
             self.services.wait_until_ready()
             workers.wait_until_ready(self.services.health.check_disk)
         except BaseException:

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from inferq.errors import InferqError
-from inferq.home import services_notice, write_whole
-from inferq.host_limits import usable_memory
+from inferq.host.home import services_notice, write_whole
+from inferq.host.limits import usable_memory
 from inferq.settings import Settings
 from inferq.specs import Frozen
 from inferq.storage.s3 import Storage
@@ -28,7 +28,7 @@ from inferq_ops.stack.health import Health
 LOOPBACK = "127.0.0.1"
 _BUCKET = "inferq"
 _START_SECONDS = 120
-_RETRY_SECONDS = 10  # longer than the keeper pauses
+_RETRY_SECONDS = 10  # longer than the daemon pauses
 
 
 def free_port(wanted: int = 0) -> int:
@@ -91,7 +91,7 @@ class Services:
         self._notice = services_notice(self._home)
         self.health = Health(self._home)
         self._use: IO[str] | None = None
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._daemon: subprocess.Popen[bytes] | None = None
 
     def join(self) -> Secrets:
         """Starts the services unless they run. They may not answer yet."""
@@ -119,10 +119,10 @@ class Services:
                 ports = {name: free_port(getattr(self.secrets, name)) for name in ("redis_port", "s3_port")}
                 self.secrets = self.secrets if same_ports else self.secrets.but(**ports)
                 write_whole(path, self.secrets.model_dump_json(indent=2).encode(), mode=0o600)
-                self._start_keeper([self._redis(redis), self._minio(minio)])
+                self._start_daemon([self._redis(redis), self._minio(minio)])
 
     def revive(self) -> None:
-        """Starts the services again if their keeper was killed."""
+        """Starts the services again if their daemon was killed."""
         if self._notice.read() is None:
             with contextlib.suppress(InferqError, OSError):  # `health` says what is wrong.
                 time.sleep(1)
@@ -180,12 +180,12 @@ class Services:
             "stop_seconds": stop_seconds,
         }
 
-    def _start_keeper(self, services: list[dict[str, Any]]) -> None:
+    def _start_daemon(self, services: list[dict[str, Any]]) -> None:
         self._notice.path.unlink(missing_ok=True)
-        with self._notice.lock.open("a") as lock, open_log(self._home, "keeper").open("ab") as log:
+        with self._notice.lock.open("a") as lock, open_log(self._home, "daemon").open("ab") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "inferq_ops.keeper"],
+            self._daemon = subprocess.Popen(
+                [sys.executable, "-P", "-m", "inferq_ops.stack.daemon"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -194,8 +194,8 @@ class Services:
                 start_new_session=True,
             )
             orders = {"users": str(self._home / "users.lock"), "notice": str(self._notice.path), "lock": lock.fileno()}
-            assert self._keeper.stdin
-            with self._keeper.stdin as pipe:
+            assert self._daemon.stdin
+            with self._daemon.stdin as pipe:
                 pipe.write(json.dumps({**orders, "services": services}).encode())
 
     def wait_until_ready(self) -> None:
@@ -204,8 +204,8 @@ class Services:
             while not is_ready():
                 self.health.check_disk()
                 if self.health.failing(name).is_held():
-                    # Under another command's keeper, the cause may be gone by its next try.
-                    deadline = min(deadline, time.monotonic() + (0 if self._keeper else _RETRY_SECONDS))
+                    # Under another command's daemon, the cause may be gone by its next try.
+                    deadline = min(deadline, time.monotonic() + (0 if self._daemon else _RETRY_SECONDS))
                 if not self._notice.is_held() or time.monotonic() > deadline:
                     raise InferqError(
                         "unavailable", f"{name} did not start. The logs in {self._home / 'logs'} say why."
@@ -238,9 +238,9 @@ class Services:
             fcntl.flock(use, fcntl.LOCK_UN)
             while self._notice.is_held() and self._is_unused(use):
                 time.sleep(0.01)
-            fcntl.flock(use, fcntl.LOCK_SH)  # A keeper that is stopping holds this up.
-        if self._keeper and not self._notice.is_held():
-            self._keeper.wait()
+            fcntl.flock(use, fcntl.LOCK_SH)  # A daemon that is stopping holds this up.
+        if self._daemon and not self._notice.is_held():
+            self._daemon.wait()
 
     @staticmethod
     def _is_unused(use: IO[str]) -> bool:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inferq import records
-from inferq.coalescer import Coalescer
+from inferq.concurrency.coalescer import Coalescer
+from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.jobstore import keys
-from inferq.jobstore.link import Link
+from inferq.jobstore.connection import RedisConnection
 from inferq.records import JobStatus, Record, State
 from inferq.settings import DEFAULT_POOL
-from inferq.text import printable
 
 _PAGE = 1000
 
@@ -34,9 +34,9 @@ def unknown_job(job_id: str) -> InferqError:
 
 
 class JobStore:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._seconds = link.settings.record_seconds
+    def __init__(self, redis: RedisConnection) -> None:
+        self._redis = redis
+        self._seconds = redis.settings.record_seconds
         self.read = Coalescer(self.read_many)
         self.forget = Coalescer(self._forget)
 
@@ -44,39 +44,39 @@ class JobStore:
         found: list[bytes | None] = []
         for start in range(0, len(ids), _PAGE):
             names = [(keys.RECORD + each).encode(errors="replace") for each in ids[start : start + _PAGE]]
-            found += await self._link.do("MGET", *names)
+            found += await self._redis.do("MGET", *names)
         return found
 
     async def cancel(self, ids: Sequence[str]) -> None:
         state, head = records.final_head(InferqError("cancelled", "The job was cancelled."), finished_at=time.time())
         ending = {"state": state, "ids": ids, "heads": [head] * len(ids)}
-        await self._link.run("cancel", durable=True, ending=ending, seconds=self._seconds)
+        await self._redis.run("cancel", durable=True, ending=ending, seconds=self._seconds)
 
     async def _forget(self, ids: list[str]) -> list[bool]:
-        return list(map(bool, await self._link.run("forget", ids=ids)))
+        return list(map(bool, await self._redis.run("forget", ids=ids)))
 
     async def purge(self, state: State, older_than: float) -> int:
         """Forgets the jobs that ended in a state at least so many seconds ago. Answers how many."""
         latest_expiry, count = await self.stamp() / 1e6 - older_than + self._seconds, 0
         # A worker may keep records for longer than this client would, and with no age given those go too.
         bound = latest_expiry if older_than else "+inf"
-        for _ in range(0, await self._link.do("ZCOUNT", keys.ENDED + state, "-inf", bound), _PAGE):
-            ids = await self._link.do("ZRANGEBYSCORE", keys.ENDED + state, "-inf", bound, "LIMIT", 0, _PAGE)
+        for _ in range(0, await self._redis.do("ZCOUNT", keys.ENDED + state, "-inf", bound), _PAGE):
+            ids = await self._redis.do("ZRANGEBYSCORE", keys.ENDED + state, "-inf", bound, "LIMIT", 0, _PAGE)
             count += sum(await self._forget([each.decode() for each in ids]))
         return count
 
     async def slim(self) -> None:
         """If Redis is filling up, drops records' copies of what is also in S3."""
-        while await self._link.run("slim", share=self._link.settings.max_redis_share):
+        while await self._redis.run("slim", share=self._redis.settings.max_redis_share):
             await asyncio.sleep(0.01)
 
     async def request_of(self, job_id: str) -> bytes | None:
-        request: bytes | None = await self._link.do("GET", keys.REQUEST + job_id)
+        request: bytes | None = await self._redis.do("GET", keys.REQUEST + job_id)
         return request
 
     async def stamp(self) -> int:
         """Microseconds by Redis's clock, which orders writes to one key among all clients."""
-        seconds, microseconds = await self._link.do("TIME")
+        seconds, microseconds = await self._redis.do("TIME")
         return int(seconds) * 1_000_000 + int(microseconds)
 
     async def note_staging(self, ids: Sequence[str], seconds: float | None) -> None:
@@ -84,28 +84,28 @@ class JobStore:
 
         With no `seconds`, strikes them off.
         """
-        await self._link.run("stage", ids=ids, seconds=seconds)
+        await self._redis.run("stage", ids=ids, seconds=seconds)
 
     async def stale_staging(self) -> list[str]:
-        return [each.decode() for each in await self._link.run("stale")]
+        return [each.decode() for each in await self._redis.run("stale")]
 
     async def latest(self, state: State | None, limit: int) -> list[JobStatus]:
         """The newest jobs in a state, or in any."""
         ids: list[bytes] = []
         if state == "running":
-            for lease in await self._link.do("ZRANGE", keys.LEASES, 0, -1):
-                ids += (await self._link.do("HGET", keys.LEASE.encode() + lease, "jobs") or b"").split()
+            for lease in await self._redis.do("ZRANGE", keys.LEASES, 0, -1):
+                ids += (await self._redis.do("HGET", keys.LEASE.encode() + lease, "jobs") or b"").split()
         if state in (None, "queued"):
-            ids += await self._link.do("ZREVRANGE", keys.OPEN, 0, limit - 1)
+            ids += await self._redis.do("ZREVRANGE", keys.OPEN, 0, limit - 1)
         for final in records.FINAL_STATES:
             if state in (None, final):
-                ids += await self._link.do("ZREVRANGE", keys.ENDED + final, 0, limit - 1)
+                ids += await self._redis.do("ZREVRANGE", keys.ENDED + final, 0, limit - 1)
         found = [Record(raw).status() for raw in await self.read_many([each.decode() for each in set(ids)]) if raw]
         found.sort(key=lambda status: status.submitted_at or 0, reverse=True)
         return [status for status in found if state in (None, status.state)][:limit]
 
     async def counts(self) -> QueueCounts:
-        do = self._link.do
+        do = self._redis.do
         now = await self.stamp() / 1e6
         oldest = await do("ZRANGE", keys.OPEN, 0, 0)
         submitted = await do("ZSCORE", keys.OPEN, oldest[0]) if oldest else None

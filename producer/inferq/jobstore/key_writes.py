@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from inferq.coalescer import Coalescer
-from inferq.jobstore.link import Link
+from inferq.concurrency.coalescer import Coalescer
+from inferq.jobstore.connection import RedisConnection
 
 Turn = Literal["alone", "contested", "busy", "deleted", "lost"]
 
@@ -23,15 +23,15 @@ class KeyWrite(NamedTuple):
 
 
 class KeyWrites:
-    """A write ends through `Leases.settle`, so that a job's write shares the script that ends the job."""
+    """A write ends through `Leases.finish`, so that a job's write shares the script that ends the job."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, redis: RedisConnection) -> None:
+        self._redis = redis
         self.begin = Coalescer(self._begin)
         """`busy` means that another write has just begun, and `contested` that one began earlier and never ended."""
 
     async def _begin(self, writes: list[KeyWrite]) -> list[Turn]:
-        answers = await self._link.run(
+        answers = await self._redis.run(
             "key_writes",
             durable=any(write.deletes for write in writes),
             writes=[write._asdict() for write in writes],

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from inferq.coalescer import Coalescer
+from inferq.concurrency.coalescer import Coalescer
 from inferq.jobstore import keys
+from inferq.jobstore.connection import RedisConnection
 from inferq.jobstore.key_writes import KeyWrite
-from inferq.jobstore.link import Link
 from inferq.records import State
 from inferq.settings import DEFAULT_POOL, PRIVATE_POOL
 from inferq.specs import Frozen
@@ -85,18 +85,20 @@ class Deferral(NamedTuple):
 
 
 class Leases:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._settings = link.settings
-        self.settle = Coalescer(self._settle)
+    def __init__(self, redis: RedisConnection) -> None:
+        self._redis = redis
+        self._settings = redis.settings
+        self.finish = Coalescer(self._finish)
         """Ends a write, jobs (answering whether any counted) or a lease, given by name or Deferral, or notes a wait."""
         self.is_idle: Callable[[], bool] = lambda: False
         """Whether the worker has nothing in hand, so that the next message had best be its own."""
-        self._holds: Coalescer[dict[str, str | None], int] = Coalescer(lambda asked: link.run("holds", asked=asked))
+        self._checks: Coalescer[dict[str, str | None], int] = Coalescer(
+            lambda asked: redis.run("check_lease", asked=asked)
+        )
 
-    async def _settle(self, items: list[KeyWrite | Ending | Wait | Deferral | str]) -> list[bool]:
-        closed = await self._link.run(
-            "settle",
+    async def _finish(self, items: list[KeyWrite | Ending | Wait | Deferral | str]) -> list[bool]:
+        closed = await self._redis.run(
+            "finish",
             writes=[(item.key, item.writer) for item in items if isinstance(item, KeyWrite)],
             endings=[item._asdict() for item in items if isinstance(item, Ending)],
             waits=[item._asdict() for item in items if isinstance(item, Wait)],
@@ -108,14 +110,14 @@ class Leases:
         counts = iter(closed)
         return [not isinstance(item, Ending) or bool(next(counts)) for item in items]
 
-    async def holds(self, lease: str, work: str, alone: str | None = None) -> bool:
+    async def check_lease(self, lease: str, work: str, alone: str | None = None) -> bool:
         """Whether the lease stands and the job or part `work` is open. `alone` names what now runs by itself."""
-        return bool(await self._holds({"lease": lease, "work": work, "alone": alone}))
+        return bool(await self._checks({"lease": lease, "work": work, "alone": alone}))
 
-    async def beat(self, report: WorkerReport, leases: Sequence[str]) -> tuple[bool, list[str]]:
+    async def heartbeat(self, report: WorkerReport, leases: Sequence[str]) -> tuple[bool, list[str]]:
         """Answers whether Redis is short of memory, and which of the leases are lost."""
-        short, lost = await self._link.run(
-            "beat",
+        short, lost = await self._redis.run(
+            "heartbeat",
             worker=report.name,
             report=report.model_dump_json(),
             leases=leases,
@@ -128,27 +130,27 @@ class Leases:
         )
         return bool(short), [lease.decode() for lease in lost]
 
-    async def vouch(self, worker: str, report: WorkerReport | None) -> None:
+    async def renew_all(self, worker: str, report: WorkerReport | None) -> None:
         """Renews all that a worker holds, when it is too busy to do so itself."""
         encoded = report and report.model_dump_json()
-        await self._link.run("vouch", worker=worker, report=encoded, seconds=self._settings.lease_seconds)
+        await self._redis.run("worker_leases", worker=worker, report=encoded, seconds=self._settings.lease_seconds)
 
-    async def dismiss(self, worker: str, fate: Fate | None) -> None:
+    async def release_all(self, worker: str, fate: Fate | None) -> None:
         """Puts back all that a worker holds."""
-        await self._link.run("vouch", worker=worker, fate=fate)
+        await self._redis.run("worker_leases", worker=worker, fate=fate)
 
     async def deferred(self) -> list[tuple[Cause, str]]:
         """The cause and the note of messages that are set aside."""
-        return [(cause.decode(), note.decode()) for cause, note in await self._link.run("deferred")]
+        return [(cause.decode(), note.decode()) for cause, note in await self._redis.run("deferred")]
 
     async def worker(self, name: str) -> WorkerReport | None:
-        report = await self._link.do("GET", keys.WORKER + name)
+        report = await self._redis.do("GET", keys.WORKER + name)
         return WorkerReport.model_validate_json(report) if report else None
 
     async def wake(self, worker: str) -> None:
-        await self._link.run("ring", bell=f"worker:{worker}")
+        await self._redis.run("wake", bell=f"worker:{worker}")
 
     async def workers(self) -> list[WorkerReport]:
-        names = sorted(await self._link.do("ZRANGE", keys.WORKERS, 0, -1))
-        found = await self._link.do("MGET", *(keys.WORKER.encode() + name for name in names)) if names else []
+        names = sorted(await self._redis.do("ZRANGE", keys.WORKERS, 0, -1))
+        found = await self._redis.do("MGET", *(keys.WORKER.encode() + name for name in names)) if names else []
         return [WorkerReport.model_validate_json(report) for report in found if report]

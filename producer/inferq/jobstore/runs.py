@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.jobstore import keys
-from inferq.jobstore.link import Link
-from inferq.text import printable
+from inferq.jobstore.connection import RedisConnection
 
 RunState = Literal["running", "succeeded", "failed", "cancelled", "interrupted"]
 CLIENT_PATIENCE = 20.0
@@ -49,13 +49,13 @@ class Progress:
 
 
 class RunStore:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, redis: RedisConnection) -> None:
+        self._redis = redis
 
     async def step(self, step: str, run: str, attempt: str | None, **values: Any) -> int:
         """One of the steps in lua/run.lua. Answers 0 if the attempt is over."""
-        settings = self._link.settings
-        answer: int = await self._link.run(
+        settings = self._redis.settings
+        answer: int = await self._redis.run(
             "run",
             step=step,
             run=run,
@@ -92,11 +92,11 @@ class RunStore:
             task.cancel()
 
     async def progress(self, run: str) -> Progress:
-        found = await self._link.do("HGETALL", (keys.RUN + run).encode(errors="replace"))
+        found = await self._redis.do("HGETALL", (keys.RUN + run).encode(errors="replace"))
         if not found:
             raise InferqError("unknown_job", f"There is no run {printable(run, 80)}. Its record may have expired.")
         fields: dict[str, Any] = {name.decode(): value.decode() for name, value in found.items()}
-        note = await self._link.do("GET", keys.RUN_NOTE + fields["attempt"]) if fields["state"] == "running" else None
+        note = await self._redis.do("GET", keys.RUN_NOTE + fields["attempt"]) if fields["state"] == "running" else None
         return Progress(
             note=note and note.decode(),
             id=run,
@@ -110,16 +110,16 @@ class RunStore:
         )
 
     async def finished_parts(self, run: str, start: int) -> list[int]:
-        return list(map(int, await self._link.do("LRANGE", keys.FINISHED + run, start, -1)))
+        return list(map(int, await self._redis.do("LRANGE", keys.FINISHED + run, start, -1)))
 
     async def open_parts(self, attempt: str) -> int:
-        return int(await self._link.do("SCARD", keys.PARTS + attempt))
+        return int(await self._redis.do("SCARD", keys.PARTS + attempt))
 
     async def latest(self, limit: int) -> list[Progress]:
-        return await self._each(await self._link.do("ZREVRANGE", keys.RUNS, 0, limit - 1))
+        return await self._each(await self._redis.do("ZREVRANGE", keys.RUNS, 0, limit - 1))
 
     async def active(self) -> list[Progress]:
-        return await self._each(await self._link.do("ZRANGE", keys.ACTIVE, 0, -1))
+        return await self._each(await self._redis.do("ZRANGE", keys.ACTIVE, 0, -1))
 
     async def _each(self, runs: list[bytes]) -> list[Progress]:
         found = []

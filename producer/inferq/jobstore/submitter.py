@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from inferq import messages, records
-from inferq.coalescer import Coalescer
+from inferq.concurrency.coalescer import Coalescer
+from inferq.display import size
 from inferq.errors import InferqError
+from inferq.jobstore.connection import RedisConnection
 from inferq.jobstore.jobs import JobStore
-from inferq.jobstore.link import Link
 from inferq.jobstore.watcher import Watcher
 from inferq.settings import DEFAULT_POOL
-from inferq.text import size
 
 JOBS_PER_CALL = 512
 _MESSAGE_BYTES = 1 << 20
@@ -31,7 +31,7 @@ class Route(NamedTuple):
     asked: str | None = None
 
 
-class Draft(NamedTuple):
+class NewJob(NamedTuple):
     """A job that is ready to be queued. One with a `digest` has an idempotency key, so it may exist already."""
 
     id: str
@@ -39,30 +39,30 @@ class Draft(NamedTuple):
     request: bytes
     source: str | None = None
     digest: str | None = None
-    callback: "Draft | None" = None
+    callback: "NewJob | None" = None
 
 
 class Submitter:
-    def __init__(self, link: Link, jobs: JobStore, watcher: Watcher) -> None:
+    def __init__(self, redis: RedisConnection, jobs: JobStore, watcher: Watcher) -> None:
         self._watcher = watcher
-        self._link = link
+        self._redis = redis
         self._jobs = jobs
         self._send = Coalescer(self._send_together, limit=256)
 
-    async def submit(self, drafts: Sequence[Draft]) -> None:
+    async def submit(self, new_jobs: Sequence[NewJob]) -> None:
         """Raises the first refusal."""
-        for refusal in filter(None, await self.submit_each(drafts)):
+        for refusal in filter(None, await self.submit_each(new_jobs)):
             raise refusal
 
-    async def submit_each(self, drafts: Sequence[Draft]) -> list[Exception | None]:
+    async def submit_each(self, new_jobs: Sequence[NewJob]) -> list[Exception | None]:
         """Answers for each job why it was not queued, or None."""
         refusals: list[Exception | None] = []
         try:
-            for piece in _pieces(drafts, JOBS_PER_CALL, 8 * _MESSAGE_BYTES):
-                self._watcher.expect(draft.id for draft in piece)
+            for piece in _pieces(new_jobs, JOBS_PER_CALL, 8 * _MESSAGE_BYTES):
+                self._watcher.expect(new_job.id for new_job in piece)
                 refusals += await self._send(piece)
         except Exception as error:
-            refusals += [error] * (len(drafts) - len(refusals))
+            refusals += [error] * (len(new_jobs) - len(refusals))
         return refusals
 
     async def withdraw(self, ids: Sequence[str]) -> None:
@@ -73,18 +73,18 @@ class Submitter:
                 await self._jobs.cancel(piece)
                 await asyncio.gather(*map(self._jobs.forget, piece))
 
-    async def _send_together(self, calls: list[list[Draft]]) -> list[list[InferqError | None]]:
-        groups: dict[tuple[Route, str | None], list[Draft]] = defaultdict(list)
-        for drafts in calls:
-            for draft in drafts:
-                groups[draft.route, draft.digest and f"{draft.id}{id(draft)}"].append(draft)
+    async def _send_together(self, calls: list[list[NewJob]]) -> list[list[InferqError | None]]:
+        groups: dict[tuple[Route, str | None], list[NewJob]] = defaultdict(list)
+        for new_jobs in calls:
+            for new_job in new_jobs:
+                groups[new_job.route, new_job.digest and f"{new_job.id}{id(new_job)}"].append(new_job)
         shares = [
             share
-            for (route, _), drafts in groups.items()
-            for share in _pieces(drafts, _jobs_per_message(route), _MESSAGE_BYTES)
+            for (route, _), new_jobs in groups.items()
+            for share in _pieces(new_jobs, _jobs_per_message(route), _MESSAGE_BYTES)
         ]
-        settings = self._link.settings
-        answers = await self._link.run(
+        settings = self._redis.settings
+        answers = await self._redis.run(
             "submit",
             durable=True,
             messages=[_message(share) for share in shares],
@@ -93,15 +93,15 @@ class Submitter:
         )
         full = {answer: await self._full(answer) for answer in (b"memory", b"jobs") if answer in answers}
         refused = {
-            id(draft): error
+            id(new_job): error
             for share, answer in zip(shares, answers, strict=True)
             if (error := full.get(answer) or _refusal(share[0], answer))
-            for draft in share
+            for new_job in share
         }
-        return [list(map(refused.get, map(id, drafts))) for drafts in calls]
+        return [list(map(refused.get, map(id, new_jobs))) for new_jobs in calls]
 
     async def _full(self, limit: bytes) -> InferqError:
-        settings, counts = self._link.settings, await self._jobs.counts()
+        settings, counts = self._redis.settings, await self._jobs.counts()
         ended = sum(counts.ended.values())
         if limit == b"jobs":
             return InferqError(
@@ -122,11 +122,11 @@ class Submitter:
         )
 
 
-def _refusal(draft: Draft, answer: bytes) -> InferqError | None:
+def _refusal(new_job: NewJob, answer: bytes) -> InferqError | None:
     if answer == b"gone":
-        return InferqError("unknown_model", f"{draft.route.model} has just been removed.")
-    if answer != b"ok" and records.Record(answer).digest != draft.digest:
-        return InferqError("conflict", f"That idempotency key belongs to job {draft.id}, which has another request.")
+        return InferqError("unknown_model", f"{new_job.route.model} has just been removed.")
+    if answer != b"ok" and records.Record(answer).digest != new_job.digest:
+        return InferqError("conflict", f"That idempotency key belongs to job {new_job.id}, which has another request.")
     return None
 
 
@@ -134,28 +134,28 @@ def _jobs_per_message(route: Route) -> int:
     return max(1, min(_MESSAGE_JOBS.get(route.kind, 1), int(_MESSAGE_SECONDS / max(route.seconds, 1e-6))))
 
 
-def _pieces(drafts: Sequence[Draft], most: int, most_bytes: int) -> Iterator[list[Draft]]:
-    piece: list[Draft] = []
+def _pieces(new_jobs: Sequence[NewJob], most: int, most_bytes: int) -> Iterator[list[NewJob]]:
+    piece: list[NewJob] = []
     weight = 0
-    for draft in drafts:
-        if piece and (len(piece) == most or weight + len(draft.request) > most_bytes):
+    for new_job in new_jobs:
+        if piece and (len(piece) == most or weight + len(new_job.request) > most_bytes):
             yield piece
             piece, weight = [], 0
-        piece.append(draft)
-        weight += len(draft.request)
+        piece.append(new_job)
+        weight += len(new_job.request)
     if piece:
         yield piece
 
 
-def _message(drafts: list[Draft]) -> dict[str, object]:
-    route, ids = drafts[0].route, [draft.id for draft in drafts]
+def _message(new_jobs: list[NewJob]) -> dict[str, object]:
+    route, ids = new_jobs[0].route, [new_job.id for new_job in new_jobs]
     pool = None if route.pool == DEFAULT_POOL else route.pool
     return {
         "pool": route.pool,
         "model": route.model,
         "asked": route.asked,
         "ids": ids,
-        "tails": [records.tail(each.id, route.kind, route.model, pool, each.source, each.digest) for each in drafts],
-        "callbacks": {each.id: _message([each.callback]) for each in drafts if each.callback},
-        "text": messages.envelope(route.kind, route.model, [draft.request for draft in drafts], jobs=ids),
+        "tails": [records.tail(each.id, route.kind, route.model, pool, each.source, each.digest) for each in new_jobs],
+        "callbacks": {each.id: _message([each.callback]) for each in new_jobs if each.callback},
+        "text": messages.envelope(route.kind, route.model, [new_job.request for new_job in new_jobs], jobs=ids),
     }

@@ -16,8 +16,8 @@ from redis.exceptions import RedisError
 from inferq import records
 from inferq.errors import InferqError
 from inferq.jobstore import keys
+from inferq.jobstore.connection import RedisConnection
 from inferq.jobstore.jobs import JobStore
-from inferq.jobstore.link import Link
 
 Listener = Callable[[str, bytes | None], None]
 """Is told a job's id and its final record, or None if it has no record."""
@@ -28,8 +28,8 @@ _MOST_UNHEARD = 10_000
 
 
 class Watcher:
-    def __init__(self, link: Link, jobs: JobStore, own_prefix: str) -> None:
-        self._link = link
+    def __init__(self, redis: RedisConnection, jobs: JobStore, own_prefix: str) -> None:
+        self._redis = redis
         self._jobs = jobs
         self._prefix = own_prefix
         self._own = keys.NEWS + own_prefix
@@ -108,7 +108,7 @@ class Watcher:
 
     async def _listen(self) -> None:
         while True:
-            pubsub = self._link.redis.pubsub()
+            pubsub = self._redis.client.pubsub()
             try:
                 await pubsub.subscribe(self._own)
                 self._pubsub, self._subscribed = pubsub, {self._own}

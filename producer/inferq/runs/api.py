@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from inferq.concurrency.portal import blocking
 from inferq.deployment import Connect
 from inferq.errors import InferqError, JobFailed, WaitTimeout
 from inferq.jobstore.runs import Progress
-from inferq.portal import blocking
-from inferq.runs.folder import locate
+from inferq.runs.output.folder import locate
 
 if TYPE_CHECKING:
-    from inferq.runs.follower import Follower
+    from inferq.runs.driver import RunDriver
     from inferq.runs.resume import Resolve
 
 Source = str | os.PathLike[str]
@@ -22,10 +22,10 @@ Source = str | os.PathLike[str]
 class AsyncRun:
     """A handle on a bulk run. Any process can make one from the id."""
 
-    def __init__(self, connect: Connect, id: str, follower: "Follower | None" = None) -> None:
+    def __init__(self, connect: Connect, id: str, driver: "RunDriver | None" = None) -> None:
         self.id = id
         self._connect = connect
-        self._follower = follower
+        self._driver = driver
 
     def __repr__(self) -> str:
         return f"<run {self.id}>"
@@ -40,7 +40,7 @@ class AsyncRun:
         """
         try:
             async with asyncio.timeout(timeout) as limit:
-                return _unless_stopped(await (await self._following()).follow(to_end=True))
+                return _unless_stopped(await (await self._driving()).follow(to_end=True))
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -48,21 +48,21 @@ class AsyncRun:
 
     async def cancel(self) -> bool:
         """Stops the run and keeps its finished parts. Answers False if it had ended already."""
-        return await (await self._following()).stop("cancelled")
+        return await (await self._driving()).stop("cancelled")
 
     async def queue(self, *, throttle: bool = True) -> None:
         """For a run from `begin`: returns once all of it is queued."""
-        _unless_stopped(await (await self._following()).follow(to_end=False, throttle=throttle))
+        _unless_stopped(await (await self._driving()).follow(to_end=False, throttle=throttle))
 
     async def interrupt(self) -> None:
         """For a run from `begin`: stops this attempt, unless another has taken its place."""
-        await (await self._following()).stop("interrupted")
+        await (await self._driving()).stop("interrupted")
 
-    async def _following(self) -> "Follower":
+    async def _driving(self) -> "RunDriver":
         deployment = self._connect()
-        if self._follower is None or self._follower.deployment is not deployment:
-            self._follower = await (await _machinery()).join(deployment, self.id)
-        return self._follower
+        if self._driver is None or self._driver.deployment is not deployment:
+            self._driver = await (await _machinery()).join(deployment, self.id)
+        return self._driver
 
 
 class Run:
@@ -104,15 +104,15 @@ async def begin(
 
     options = Options(model, output, per_image, retry_failed)
     names = [os.fspath(each) for each in given]
-    follower = await machinery.begin(
+    driver = await machinery.begin(
         deployment, names, locate(out), column, read_local, options, resolve or deployment.model
     )
-    return AsyncRun(connect, follower.run, follower)
+    return AsyncRun(connect, driver.run, driver)
 
 
-async def _machinery() -> "type[Follower]":
-    module = await asyncio.to_thread(importlib.import_module, "inferq.runs.follower")
-    found: type[Follower] = module.Follower
+async def _machinery() -> "type[RunDriver]":
+    module = await asyncio.to_thread(importlib.import_module, "inferq.runs.driver")
+    found: type[RunDriver] = module.RunDriver
     return found
 
 

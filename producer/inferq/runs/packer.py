@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
+from inferq.display import redact, size
 from inferq.policy import Policy
-from inferq.runs.cutter import Shard
-from inferq.runs.parts import ShardInput, Task
-from inferq.runs.rows import Entry
-from inferq.text import redact, size
+from inferq.runs.input.rows import InputRow
+from inferq.runs.output.parts import ShardInput, StagedRow
+from inferq.runs.sharding import Shard
 
 
 def pack(shard: Shard, kept: Collection[int], policy: Policy, max_bytes: int, file: IO[bytes]) -> ShardInput:
@@ -26,25 +26,25 @@ def pack(shard: Shard, kept: Collection[int], policy: Policy, max_bytes: int, fi
             return f"{uri.removesuffix('/')}/{quote(os.fsencode(name))}"
         return (real := policy.allowed_file(path)) and Path(real).as_uri()
 
-    def task(row: int, entry: Entry) -> Task:
+    def task(row: int, entry: InputRow) -> StagedRow:
         source, data = entry.source, entry.data
         if row in kept:
-            return Task(source, entry.size, entry.location)
+            return StagedRow(source, entry.size, entry.location)
         if entry.problem:
-            return Task(source, entry.size, code=entry.problem[0], message=entry.problem[1])
+            return StagedRow(source, entry.size, code=entry.problem[0], message=entry.problem[1])
         if entry.location:
-            return Task(source, entry.size, entry.location)
+            return StagedRow(source, entry.size, entry.location)
         if entry.path and (uri := in_place(entry.path)):
-            return Task(source, entry.size, uri)
+            return StagedRow(source, entry.size, uri)
         if entry.size > max_bytes:
             cause = f"{redact(source)} has {size(entry.size)}, and the limit for an image is {size(max_bytes)}."
-            return Task(source, entry.size, code="too_large", message=cause)
+            return StagedRow(source, entry.size, code="too_large", message=cause)
         try:
             data = entry.path.read_bytes() if entry.path else data or b""
         except OSError as error:
             cause = f"{redact(source)} cannot be read: {error.strerror}."
-            return Task(source, entry.size, code="fetch_failed", message=cause)
-        return Task(source, entry.size, offset=file.tell(), length=file.write(data))
+            return StagedRow(source, entry.size, code="fetch_failed", message=cause)
+        return StagedRow(source, entry.size, offset=file.tell(), length=file.write(data))
 
     file.seek(0)
     file.truncate()

@@ -5,15 +5,16 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from inferq.display import printable
 from inferq.errors import InferqError
-from inferq.runs import cutter, failures
-from inferq.runs.cutter import Cutter, Shard
-from inferq.runs.folder import EMBEDDINGS, METADATA, Folder
-from inferq.runs.rows import CHUNK_BYTES
-from inferq.runs.sources import Sources
-from inferq.runs.state import Finished, RunFile, finished_parts
+from inferq.runs import sharding
+from inferq.runs.input.rows import CHUNK_BYTES
+from inferq.runs.input.sources import Sources
+from inferq.runs.output import failures
+from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder
+from inferq.runs.output.state import Finished, RunFile, finished_parts
+from inferq.runs.sharding import Shard, Sharder
 from inferq.specs import ModelSpec, split_ref
-from inferq.text import printable
 
 Resolve = Callable[[str | None], Awaitable[ModelSpec]]
 
@@ -39,7 +40,7 @@ def new_run(run_id: str, sources: Sources, spec: ModelSpec, options: Options) ->
         raise InferqError(
             "bad_input", f"The embeddings of {spec.ref} vary in shape, so they cannot share a file. Use --per-image."
         )
-    first, most = cutter.part_rows(spec, shape)
+    first, most = sharding.part_rows(spec, shape)
     return RunFile(
         id=run_id,
         model=spec.name,
@@ -101,7 +102,7 @@ async def check_input(
 
     Answers the parts that must be written again, each with the number of its vectors that still hold.
     """
-    shards, last = Cutter(sources.chunks(run.chunk_bytes), run, finished), max(finished, default=-1)
+    shards, last = Sharder(sources.chunks(run.chunk_bytes), run, finished), max(finished, default=-1)
     outdated = {}
     while (run.input_digest or shards.parts <= last) and (shard := await asyncio.to_thread(shards.next)):
         check_shard(folder, run, shard, finished)

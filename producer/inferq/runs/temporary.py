@@ -4,8 +4,8 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 
+from inferq.display import printable
 from inferq.errors import InferqError
-from inferq.text import printable
 
 
 class TemporaryFileError(InferqError):

@@ -4,10 +4,10 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 
+from inferq.display import printable
 from inferq.errors import Unavailable
 from inferq.storage.failures import Superseded
 from inferq.storage.s3 import ABSENT, Storage
-from inferq.text import printable
 
 _TRIES = 8
 

@@ -1,8 +1,8 @@
 """What an S3 request that did not succeed means."""
 
+from inferq.display import printable
 from inferq.errors import InferqError, Unavailable
 from inferq.storage.layout import split_uri
-from inferq.text import printable
 
 # S3 and its kin send these with a 4xx status, though the same request can succeed later.
 _PASSING_CODES = {

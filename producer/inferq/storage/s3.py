@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from inferq.backoff import Backoff
+from inferq.concurrency.backoff import Backoff
 from inferq.errors import Unavailable
 from inferq.settings import Settings
 from inferq.storage.failures import Missing, Superseded, failure

@@ -4,10 +4,11 @@ import functools
 from typing import Any
 
 from inferq.tensors import Array, Tensors, datatype_of
-from inferq_gateway import costs, wire
+from inferq_gateway import tensor_codec
 from inferq_gateway.kserve import protocol
 from inferq_gateway.kserve.protocol import Call
-from inferq_gateway.wire import bad, shown
+from inferq_gateway.memory import costs
+from inferq_gateway.tensor_codec import bad, shown
 
 HEADER_LENGTH = "inference-header-content-length"
 
@@ -28,7 +29,7 @@ def split(body: bytes, header_length: str | None) -> tuple[dict[str, Any], memor
         if not _is_count(header_length) or int(header_length) > end:
             raise bad(f"Inference-Header-Content-Length is {shown(header_length)}, but the body has {end:,} bytes.")
         end = int(header_length)
-    fields = wire.loads(view[:end])
+    fields = tensor_codec.loads(view[:end])
     if not isinstance(fields, dict):
         raise bad("The body is not a JSON object.")
     return fields, view[end:]
@@ -53,12 +54,12 @@ def decode_inputs(entries: object, data: memoryview) -> Tensors:
         name, datatype, shape = each["name"], each.get("datatype"), each.get("shape")
         length = _parameters(each).get("binary_data_size")
         if length is None:
-            array = wire.from_values(name, datatype, shape, each.get("data"))
+            array = tensor_codec.from_values(name, datatype, shape, each.get("data"))
         elif type(length) is int and 0 <= length <= len(data):
-            array, data = wire.from_bytes(name, datatype, shape, data[:length]), data[length:]
+            array, data = tensor_codec.from_bytes(name, datatype, shape, data[:length]), data[length:]
         else:
             raise bad(f"Input {shown(name)} has the binary_data_size {shown(length)}; {len(data):,} bytes are left.")
-        wire.add_input(inputs, name, array)
+        tensor_codec.add_input(inputs, name, array)
     if data:
         raise bad(f"The body has {len(data):,} bytes more than the inputs' binary_data_size add up to.")
     return inputs
@@ -89,10 +90,10 @@ def encode(name: str, version: str, call: Call, outputs: Tensors) -> tuple[bytes
     for output, binary in as_bytes.items():
         entries.append(entry := describe(output, outputs[output]))
         if binary:
-            blobs.append(wire.to_bytes(outputs[output]))
+            blobs.append(tensor_codec.to_bytes(outputs[output]))
             entry["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
-            entry["data"] = wire.to_values(outputs[output])
+            entry["data"] = tensor_codec.to_values(outputs[output])
     fields = {"model_name": name, "model_version": version, "outputs": entries}
-    head = wire.dumps({"id": call.id, **fields} if call.id else fields)
+    head = tensor_codec.dumps({"id": call.id, **fields} if call.id else fields)
     return (b"".join((head, *blobs)), len(head)) if blobs else (head, None)

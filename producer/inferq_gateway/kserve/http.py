@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferq.errors import InferqError
 from inferq.tensors import DTYPES
-from inferq_gateway import bodies, wire
+from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.kserve import codec, protocol
 from inferq_gateway.kserve.protocol import Protocol
 from inferq_gateway.web import Json, WhileConnected, error_reply, result_reply
@@ -74,16 +74,18 @@ async def infer(kserve: Kserve, request: Request, name: str, version: Version) -
     """Runs the model and waits for its outputs."""
     service, json_length = kserve.service, request.headers.get(codec.HEADER_LENGTH)
     body = await bodies.read(service, request, service.settings.max_request_bytes, codec.body_format(json_length))
-    call = await wire.sized(len(body), codec.decode, body, json_length)
+    call = await tensor_codec.sized(len(body), codec.decode, body, json_length)
     del body
     with WhileConnected(request.receive):
         inferred = await kserve.infer(protocol.reference(name, version), call)
     ran = name.partition(":")[0], inferred.ref.partition(":")[2]
-    reply, length = await wire.sized(wire.weight(inferred.outputs), codec.encode, *ran, call, inferred.outputs)
+    reply, length = await tensor_codec.sized(
+        tensor_codec.weight(inferred.outputs), codec.encode, *ran, call, inferred.outputs
+    )
     headers = {} if length is None else {codec.HEADER_LENGTH: str(length)}
     # HTTP libraries list several encodings by habit, and tensors barely shrink. One alone is a caller's choice.
     if (encoding := request.headers.get("accept-encoding", "")) in bodies.WINDOW_BITS:
-        reply = await wire.sized(len(reply), zlib.compress, reply, 1, bodies.WINDOW_BITS[encoding])
+        reply = await tensor_codec.sized(len(reply), zlib.compress, reply, 1, bodies.WINDOW_BITS[encoding])
         headers["content-encoding"] = encoding
     return result_reply(service.budget, reply, bodies.JSON if length is None else bodies.BINARY, headers)
 
@@ -188,7 +190,7 @@ async def unload_model(kserve: Kserve, name: str) -> Response:
 async def shared_memory(rest: str) -> Response:
     # Clients clear all regions when they start, whether or not they go on to use any.
     if rest not in ("status", "unregister"):
-        raise wire.bad(protocol.NO_SHARED_MEMORY)
+        raise tensor_codec.bad(protocol.NO_SHARED_MEMORY)
     return Json([]) if rest == "status" else Response()
 
 
@@ -196,4 +198,4 @@ async def shared_memory(rest: str) -> Response:
 @router.api_route("/trace/setting", methods=["GET", "POST"], include_in_schema=False)
 @router.api_route("/models/{name}/trace/setting", methods=["GET", "POST"], include_in_schema=False)
 async def settings() -> Response:
-    raise wire.bad(protocol.NO_SETTINGS)
+    raise tensor_codec.bad(protocol.NO_SETTINGS)

@@ -7,11 +7,12 @@ from typing import Any
 import grpc
 import psutil
 
+from inferq.concurrency.slots import Slots
 from inferq.errors import InferqError
 from inferq.settings import Settings
-from inferq.slots import Slots
-from inferq_gateway import costs, spool, wire
-from inferq_gateway.budget import FREE_BYTES, Budget
+from inferq_gateway import tensor_codec
+from inferq_gateway.memory import costs, spool
+from inferq_gateway.memory.budget import FREE_BYTES, Budget
 
 _TURN_SECONDS = 0.1
 _GROWTH_BYTES = 500_000
@@ -73,7 +74,7 @@ class Intake:
         finally:
             self._reading.pop(task, None)
         if data is grpc.aio.EOF:
-            raise wire.bad("The call has no request.")
+            raise tensor_codec.bad("The call has no request.")
         return data
 
     async def receive(self, context: Any, *, streamed: bool = False) -> list[bytes]:

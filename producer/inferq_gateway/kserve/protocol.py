@@ -17,7 +17,7 @@ from inferq.jobstore.leases import ModelCounts
 from inferq.specs import ModelSpec, TensorSpec, split_ref
 from inferq.storage.layout import CONFIG
 from inferq.tensors import Array, Tensors, datatype_of, ranking
-from inferq_gateway import wire
+from inferq_gateway import tensor_codec
 from inferq_gateway.service import Inferred, Service
 
 NO_SHARED_MEMORY = (
@@ -59,14 +59,16 @@ def check_parameters(parameters: Collection[str]) -> None:
     if not parameters:
         return
     if "shared_memory_region" in parameters:
-        raise wire.bad(NO_SHARED_MEMORY)
+        raise tensor_codec.bad(NO_SHARED_MEMORY)
     if "sequence_id" in parameters:
-        raise wire.bad("inferq does not support sequences: its models keep no state between requests.")
+        raise tensor_codec.bad("inferq does not support sequences: its models keep no state between requests.")
 
 
 def wanted(name: str, classes: object, binary: bool) -> Wanted:
     if type(classes) is not int or classes < 0:
-        raise wire.bad(f"The classification of output {wire.shown(name)} is a count; given: {wire.shown(classes)}.")
+        raise tensor_codec.bad(
+            f"The classification of output {tensor_codec.shown(name)} is a count; given: {tensor_codec.shown(classes)}."
+        )
     return Wanted(name, classes, binary)
 
 
@@ -89,7 +91,9 @@ class Protocol:
             spec, scores = await self._catalog.resolve(inferred.ref), inferred.outputs[name]
             file = next(each.labels for each in spec.outputs if each.name == name)
             labels = (await self._text(spec, file)).split("\n") if file else []
-            inferred.outputs[name] = await wire.sized(scores.nbytes, _classes, scores, count, labels, spec.max_batch)
+            inferred.outputs[name] = await tensor_codec.sized(
+                scores.nbytes, _classes, scores, count, labels, spec.max_batch
+            )
         return inferred
 
     async def _text(self, spec: ModelSpec, name: str) -> str:
@@ -115,7 +119,7 @@ class Protocol:
 
     async def _obstacles(self, specs: list[ModelSpec]) -> list[str]:
         """For each version, why it is not ready, or nothing."""
-        unloaded = await self._deployment.link.do("SMEMBERS", keys.UNLOADED)
+        unloaded = await self._deployment.redis.do("SMEMBERS", keys.UNLOADED)
         pools = {pool for each in await self._deployment.leases.workers() if each.health == "ok" for pool in each.pools}
 
         def obstacle(spec: ModelSpec) -> str:
@@ -155,12 +159,12 @@ class Protocol:
 
     async def load(self, name: str, parameters: Collection[str]) -> None:
         if any(each == "config" or each.startswith("file:") for each in parameters):
-            raise wire.bad("A version's config and files never change. Upload them as a new version instead.")
-        await self._deployment.link.do("SREM", keys.UNLOADED, *await self._versions(name))
+            raise tensor_codec.bad("A version's config and files never change. Upload them as a new version instead.")
+        await self._deployment.redis.do("SREM", keys.UNLOADED, *await self._versions(name))
 
     async def unload(self, name: str) -> None:
         """Workers load and evict models as jobs need them, so this changes only what readiness reports."""
-        await self._deployment.link.do("SADD", keys.UNLOADED, *await self._versions(name))
+        await self._deployment.redis.do("SADD", keys.UNLOADED, *await self._versions(name))
 
     async def statistics(self, ref: str | None) -> dict[str, Any]:
         refs = await self._versions(ref) if ref else [spec.ref for spec in await self.service.q.models.list()]
@@ -204,7 +208,7 @@ def _statistics(ref: str, counts: list[ModelCounts]) -> dict[str, Any]:
 def _classes(scores: Array, count: int, labels: list[str], batched: int) -> Array:
     """`SCORE:INDEX[:LABEL]` for the highest values of each row of a batch, or of the whole tensor."""
     if scores.dtype.kind not in "iuf":
-        raise wire.bad(f"Classification ranks numbers, but the output is {datatype_of(scores)}.")
+        raise tensor_codec.bad(f"Classification ranks numbers, but the output is {datatype_of(scores)}.")
     lead = scores.shape[:1] if batched else ()
     rows = scores.reshape(math.prod(lead), math.prod(scores.shape[len(lead) :]))
     is_float = rows.dtype.kind == "f"

@@ -9,14 +9,14 @@ import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
+from inferq.display import size
 from inferq.errors import InferqError
 from inferq.tensors import Tensors, datatype_of
-from inferq.text import size
-from inferq_gateway import access, wire
-from inferq_gateway.budget import FREE_BYTES
+from inferq_gateway import access, tensor_codec
 from inferq_gateway.kserve import protocol
 from inferq_gateway.kserve.intake import Intake
 from inferq_gateway.kserve.protocol import Call, Protocol
+from inferq_gateway.memory.budget import FREE_BYTES
 from inferq_gateway.service import Inferred
 from inferq_gateway.web import STATUSES
 
@@ -41,7 +41,7 @@ def _parse(kind: Any, data: bytes) -> Any:
     try:
         return kind.FromString(data)
     except DecodeError:
-        raise wire.bad(f"The request is not a {kind.DESCRIPTOR.name}.") from None
+        raise tensor_codec.bad(f"The request is not a {kind.DESCRIPTOR.name}.") from None
 
 
 def _decode(request: Any) -> Call:
@@ -50,15 +50,17 @@ def _decode(request: Any) -> Call:
     for each in (request, *given, *asked):
         protocol.check_parameters(each.parameters)
     if raw and len(raw) != len(given):
-        raise wire.bad(f"There are {len(given)} inputs, but {len(raw)} raw_input_contents.")
+        raise tensor_codec.bad(f"There are {len(given)} inputs, but {len(raw)} raw_input_contents.")
     inputs: Tensors = {}
     for index, each in enumerate(given):
         about = each.name, each.datatype, each.shape[:]
         if raw:
-            array = wire.from_bytes(*about, raw[index])
+            array = tensor_codec.from_bytes(*about, raw[index])
         else:
-            array = wire.from_values(*about, [value for _, field in each.contents.ListFields() for value in field])
-        wire.add_input(inputs, about[0], array)
+            array = tensor_codec.from_values(
+                *about, [value for _, field in each.contents.ListFields() for value in field]
+            )
+        tensor_codec.add_input(inputs, about[0], array)
     outputs = [protocol.wanted(each.name, _class_count(each.parameters), True) for each in asked]
     return Call(request.id, inputs, tuple(outputs))
 
@@ -74,7 +76,7 @@ def _encode(model: str, call: Call, inferred: Inferred, streamed: bool) -> bytes
     for name in dict.fromkeys([each.name for each in call.outputs]) or inferred.outputs:
         array = inferred.outputs[name]
         described.add(name=name, datatype=datatype_of(array), shape=array.shape)
-        contents.append(wire.to_bytes(array))
+        contents.append(tensor_codec.to_bytes(array))
     encoded: bytes = (pb.ModelStreamInferResponse(infer_response=reply) if streamed else reply).SerializeToString()
     return encoded
 
@@ -180,9 +182,9 @@ class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
         """Takes the message out of `held`, so that it is not kept while the job runs."""
         count, call_id = len(held[0]), ""
         try:
-            request = await wire.sized(count, _parse, pb.ModelInferRequest, held.pop())
+            request = await tensor_codec.sized(count, _parse, pb.ModelInferRequest, held.pop())
             call_id, name, version = request.id, request.model_name, request.model_version
-            call = await wire.sized(count, _decode, request)
+            call = await tensor_codec.sized(count, _decode, request)
             del request
             inferred = await self._kserve.infer(protocol.reference(name, version), call, after)
         except InferqError as error:
@@ -190,7 +192,7 @@ class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
                 raise
             self._budget.release()
             return _failure(error, call_id)
-        reply = await wire.sized(wire.weight(inferred.outputs), _encode, name, call, inferred, streamed)
+        reply = await tensor_codec.sized(tensor_codec.weight(inferred.outputs), _encode, name, call, inferred, streamed)
         if len(reply) > FREE_BYTES:
             self._budget.resize(2 * len(reply))  # grpc sends a copy.
         return reply

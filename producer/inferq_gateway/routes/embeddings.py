@@ -10,14 +10,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from inferq import tensors
+from inferq.display import printable
 from inferq.errors import InferqError, JobFailed
 from inferq.specs import split_ref
 from inferq.storage.layout import file_name
-from inferq.text import printable
-from inferq_gateway import bodies, costs, wire
+from inferq_gateway import bodies, tensor_codec
+from inferq_gateway.memory import costs
 from inferq_gateway.routes import arrays
 from inferq_gateway.service import Service
-from inferq_gateway.web import Json, Served, WhileConnected, error_reply
+from inferq_gateway.web import Json, ServiceDep, WhileConnected, error_reply
 
 router = APIRouter(tags=["Embeddings"])
 
@@ -37,7 +38,7 @@ _IMAGE_FAULTS = ("fetch_denied", "fetch_failed", "timeout", "too_large")
 
 @router.get(_BY_KEY, responses=arrays.RESPONSES)
 async def get_embedding(
-    service: Served, model: str, key: str, as_json: arrays.WantsJson, output: str | None = None
+    service: ServiceDep, model: str, key: str, as_json: arrays.WantsJson, output: str | None = None
 ) -> Response:
     spec = await service.deployment.model(model)
     uri = service.deployment.layout.by_key(spec.ref, file_name(key), spec.other_output(output))
@@ -46,7 +47,9 @@ async def get_embedding(
 
 
 @router.put(_BY_KEY, openapi_extra=bodies.described(_ARRAY))
-async def put_embedding(service: Served, request: Request, model: str, key: str, output: str | None = None) -> Response:
+async def put_embedding(
+    service: ServiceDep, request: Request, model: str, key: str, output: str | None = None
+) -> Response:
     """Stores an .npy file, a JSON list, or the JSON that GET gives, in place of what was there."""
 
     def cost(body: bytes) -> int:
@@ -58,7 +61,7 @@ async def put_embedding(service: Served, request: Request, model: str, key: str,
     json_bytes = costs.JSON.json_bytes if bodies.media_type(request) == bodies.JSON else 0
     form = costs.Format(_NPY_RATE, cost, json_bytes)
     body = await bodies.read(service, request, service.settings.max_request_bytes, form)
-    array = await wire.sized(len(body), _array, body)
+    array = await tensor_codec.sized(len(body), _array, body)
     return Json({"uri": await service.q.embeddings.put(model, key, array, output=output)})
 
 
@@ -67,18 +70,20 @@ def _array(body: bytes) -> Any:
         try:
             return tensors.from_npy(body)
         except Exception as error:  # NumPy's header parser lets through whatever Python's own raises.
-            raise wire.bad(f"The body is not an .npy file of numbers: {wire.shown(str(error))}.") from None
-    value = wire.loads(body)
+            raise tensor_codec.bad(
+                f"The body is not an .npy file of numbers: {tensor_codec.shown(str(error))}."
+            ) from None
+    value = tensor_codec.loads(body)
     if isinstance(value, dict):
-        return wire.from_values("embedding", "FP32", value.get("shape"), value.get("data"))
+        return tensor_codec.from_values("embedding", "FP32", value.get("shape"), value.get("data"))
     try:
         return tensors.from_python(value, "FP32")
     except tensors.UNFIT:
-        raise wire.bad("An embedding is an array of real numbers that fit float32.") from None
+        raise tensor_codec.bad("An embedding is an array of real numbers that fit float32.") from None
 
 
 @router.delete(_BY_KEY, status_code=204)
-async def delete_embedding(service: Served, model: str, key: str, output: str | None = None) -> None:
+async def delete_embedding(service: ServiceDep, model: str, key: str, output: str | None = None) -> None:
     if not await service.q.embeddings.delete(model, key, output=output):
         raise InferqError("unknown_key", f"{model} has no embedding under the key '{printable(key, 200)}'.")
 
@@ -89,7 +94,7 @@ class OldCall(BaseModel):
 
 
 @router.post("/embedding", openapi_extra=bodies.described({bodies.JSON: OldCall.model_json_schema()}))
-async def embed_and_wait(service: Served, request: Request) -> Response:
+async def embed_and_wait(service: ServiceDep, request: Request) -> Response:
     """Embeds the image, and answers `{"msg": LINK}` with a signed link to its .npy."""
     call = bodies.checked(OldCall, await bodies.read_json(request))
     service.budget.release()

@@ -5,7 +5,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import PlainTextResponse, Response
 
 from inferq_gateway import metrics
-from inferq_gateway.web import Json, Served
+from inferq_gateway.web import Json, ServiceDep
 
 router = APIRouter(tags=["Health"])
 
@@ -17,13 +17,13 @@ async def alive() -> Response:
 
 
 @router.get("/readyz")
-async def ready(service: Served) -> Response:
+async def ready(service: ServiceDep) -> Response:
     """503 when Redis, S3 or all workers are gone."""
     checks = await service.readiness()
     return Json({"ready": all(checks.values()), **checks}, 200 if all(checks.values()) else 503)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def get_metrics(service: Served) -> Response:
+async def get_metrics(service: ServiceDep) -> Response:
     """The whole deployment's figures, for Prometheus."""
     return Response(await metrics.render(service.deployment), media_type=CONTENT_TYPE_LATEST)

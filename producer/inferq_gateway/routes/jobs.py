@@ -15,7 +15,7 @@ from inferq.jobs import AsyncJob
 from inferq.messages import Kind
 from inferq.records import JobStatus, State
 from inferq_gateway.routes import arrays
-from inferq_gateway.web import Json, Served, Wait, WhileConnected, error_reply
+from inferq_gateway.web import Json, ServiceDep, Wait, WhileConnected, error_reply
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -47,7 +47,7 @@ async def _status(job: AsyncJob[Any], request: Request, wait: float) -> JobStatu
 
 
 @router.get("/{id}", response_model=Job)
-async def get_job(service: Served, request: Request, id: str, wait: Wait = 0) -> Response:
+async def get_job(service: ServiceDep, request: Request, id: str, wait: Wait = 0) -> Response:
     """Where the job stands."""
     job = service.q.job(id)
     status = await _status(job, request, wait)
@@ -59,7 +59,7 @@ async def get_job(service: Served, request: Request, id: str, wait: Wait = 0) ->
 
 
 @router.delete("/{id}", response_model=Job)
-async def cancel_job(service: Served, id: str) -> Response:
+async def cancel_job(service: ServiceDep, id: str) -> Response:
     """Cancels the job unless it has ended. The answer's `state` says which."""
     job = service.q.job(id)
     await job.cancel()
@@ -67,7 +67,9 @@ async def cancel_job(service: Served, id: str) -> Response:
 
 
 @router.get("/{id}/result", responses=arrays.RESPONSES)
-async def get_result(service: Served, request: Request, id: str, as_json: arrays.WantsJson, wait: Wait = 0) -> Response:
+async def get_result(
+    service: ServiceDep, request: Request, id: str, as_json: arrays.WantsJson, wait: Wait = 0
+) -> Response:
     """An embedding as .npy or a model's outputs as .npz, or either as JSON. 409 unless the job has succeeded."""
     job = service.q.job(id)
     status = await _status(job, request, wait)

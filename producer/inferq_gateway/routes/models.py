@@ -12,14 +12,15 @@ from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from inferq import models
+from inferq.display import printable
 from inferq.settings import POOL_PATTERN
 from inferq.specs import Frozen, Pooling, Precision, check_name
-from inferq.text import printable
 from inferq.uploads import SOURCE_FOLDER, UploadOptions
-from inferq_gateway import bodies, spool, wire
+from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
+from inferq_gateway.memory import spool
 from inferq_gateway.routes.submit import Accepted
-from inferq_gateway.web import Json, Served, accepted
+from inferq_gateway.web import Json, ServiceDep, accepted
 
 router = APIRouter(prefix="/v1", tags=["Models"])
 
@@ -47,14 +48,14 @@ class Alias(Body):
 
 
 @router.get("/models")
-async def list_models(service: Served) -> Response:
+async def list_models(service: ServiceDep) -> Response:
     """Every version of every model, and each alias with its target."""
     specs, aliases = await service.deployment.catalog.contents()
     return Json({"models": [spec.model_dump(mode="json") for spec in specs], "aliases": aliases})
 
 
 @router.get("/models/{name}")
-async def get_model(service: Served, name: str) -> Response:
+async def get_model(service: ServiceDep, name: str) -> Response:
     """The version that a name, NAME:VERSION or an alias means now."""
     return Json((await service.q.models.get(name)).model_dump(mode="json"))
 
@@ -65,13 +66,15 @@ async def get_model(service: Served, name: str) -> Response:
     response_model=Accepted,
     openapi_extra=bodies.described({bodies.BINARY: bodies.FILE, bodies.JSON: FromHub.model_json_schema()}),
 )
-async def upload_model(service: Served, request: Request, name: str, given: Annotated[Options, Query()]) -> Response:
+async def upload_model(
+    service: ServiceDep, request: Request, name: str, given: Annotated[Options, Query()]
+) -> Response:
     """Adds a version from an .onnx file, a .tar.gz archive or a hub repository. A worker checks it, as a job."""
     deployment, kind = service.deployment, bodies.media_type(request)
     options = bodies.checked(UploadOptions, given.model_dump())
     check_name(name)
     if kind.startswith("multipart/"):
-        raise wire.bad("Send the file itself as the body, not a form. With curl: -X POST -T model.onnx.")
+        raise tensor_codec.bad("Send the file itself as the body, not a form. With curl: -X POST -T model.onnx.")
     if kind == bodies.JSON:
         source = bodies.checked(FromHub, await bodies.read_json(request)).source
         job_id = await models.submit_upload(
@@ -88,7 +91,7 @@ async def upload_model(service: Served, request: Request, name: str, given: Anno
 
 def _file_name(start: bytes) -> str:
     if not start:
-        raise wire.bad("The body is empty. Send an .onnx file or a .tar.gz archive.")
+        raise tensor_codec.bad("The body is empty. Send an .onnx file or a .tar.gz archive.")
     if start.startswith(b"\x1f\x8b"):
         return "model.tar.gz"
     return "model.tar" if start[_TAR_MARK] == b"ustar" else "model.onnx"
@@ -105,7 +108,7 @@ class _PassingFile(FileResponse):
 
 
 @router.get("/models/{name}/download", response_class=FileResponse)
-async def download_model(service: Served, name: str) -> Response:
+async def download_model(service: ServiceDep, name: str) -> Response:
     """The version as a .tar.gz of a Triton model folder."""
     with spool.disk_errors():
         folder = tempfile.mkdtemp(prefix="inferq-")
@@ -118,7 +121,7 @@ async def download_model(service: Served, name: str) -> Response:
 
 
 @router.delete("/models/{name}", status_code=204)
-async def remove_model(service: Served, name: str) -> None:
+async def remove_model(service: ServiceDep, name: str) -> None:
     """Removes an alias, NAME:VERSION, or all versions of NAME. 409 while anything needs them."""
     await service.q.models.remove(name)
 
@@ -126,5 +129,5 @@ async def remove_model(service: Served, name: str) -> None:
 @router.put(
     "/aliases/{name}", status_code=204, openapi_extra=bodies.described({bodies.JSON: Alias.model_json_schema()})
 )
-async def set_alias(service: Served, request: Request, name: str) -> None:
+async def set_alias(service: ServiceDep, request: Request, name: str) -> None:
     await service.q.models.alias(name, bodies.checked(Alias, await bodies.read_json(request)).target)

@@ -12,10 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from inferq.tensors import DTYPES, Array, Tensors, datatype_of
-from inferq_gateway import bodies, costs, wire
+from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.kserve.http import Version, per_model
 from inferq_gateway.kserve.protocol import reference
-from inferq_gateway.web import Served, WhileConnected, result_reply
+from inferq_gateway.memory import costs
+from inferq_gateway.web import ServiceDep, WhileConnected, result_reply
 
 router = APIRouter(prefix="/v1", tags=["ONNX Runtime Server"])
 
@@ -54,24 +55,28 @@ def _decode(body: bytes, is_json: bool) -> tuple[Tensors, list[str]]:
     try:
         json_format.Parse(body, request, ignore_unknown_fields=True) if is_json else request.ParseFromString(body)
     except (DecodeError, json_format.ParseError, ValueError) as error:
-        raise wire.bad(f"The body is not a PredictRequest: {wire.shown(str(error))}.") from None
+        raise tensor_codec.bad(f"The body is not a PredictRequest: {tensor_codec.shown(str(error))}.") from None
     return {name: _array(name, tensor) for name, tensor in request.inputs.items()}, list(request.output_filter)
 
 
 def _array(name: str, tensor: Any) -> Array:
     """onnx's own `to_array` is not used, since it would follow `external_data` to this machine's files."""
     if tensor.data_location == TensorProto.EXTERNAL:
-        raise wire.bad(f"Input {wire.shown(name)} refers to external data. Send its values in the request.")
+        raise tensor_codec.bad(
+            f"Input {tensor_codec.shown(name)} refers to external data. Send its values in the request."
+        )
     if (datatype := _DATATYPES.get(tensor.data_type)) is None:
-        raise wire.bad(f"Input {wire.shown(name)} has the data_type {tensor.data_type}, which inferq does not take.")
+        raise tensor_codec.bad(
+            f"Input {tensor_codec.shown(name)} has the data_type {tensor.data_type}, which inferq does not take."
+        )
     shape = list(tensor.dims)
     if datatype != "BYTES" and (raw := tensor.raw_data):
-        return wire.from_bytes(name, datatype, shape, raw)
+        return tensor_codec.from_bytes(name, datatype, shape, raw)
     values = list(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
     # Both of these travel in int32_data, FP16 as its bits.
     if datatype == "FP16":
-        return wire.from_values(name, "UINT16", shape, values).view(np.float16)
-    return wire.from_values(name, datatype, shape, list(map(bool, values)) if datatype == "BOOL" else values)
+        return tensor_codec.from_values(name, "UINT16", shape, values).view(np.float16)
+    return tensor_codec.from_values(name, datatype, shape, list(map(bool, values)) if datatype == "BOOL" else values)
 
 
 def _encode(outputs: Tensors, as_json: bool) -> bytes:
@@ -81,24 +86,26 @@ def _encode(outputs: Tensors, as_json: bool) -> bytes:
         tensor.data_type = _NUMBERS[datatype_of(array)]
         tensor.dims.extend(array.shape)
         if array.dtype == object:
-            tensor.string_data.extend(wire.strings(array))
+            tensor.string_data.extend(tensor_codec.strings(array))
         else:
             tensor.raw_data = array.tobytes()
-    return wire.dumps(json_format.MessageToDict(response)) if as_json else bytes(response.SerializeToString())
+    return tensor_codec.dumps(json_format.MessageToDict(response)) if as_json else bytes(response.SerializeToString())
 
 
 @per_model(router.post, ":predict", **bodies.described({_PROTOBUF: bodies.FILE, bodies.JSON: {"type": "object"}}))
-async def predict(service: Served, request: Request, name: str, version: Version) -> Response:
+async def predict(service: ServiceDep, request: Request, name: str, version: Version) -> Response:
     """Takes a PredictRequest and waits for its PredictResponse, which is binary unless `Accept` asks for JSON."""
     given, accept = bodies.media_type(request), request.headers.get("accept", "")
     if given not in (*_BINARY_TYPES, bodies.JSON):
-        raise wire.bad(f"The Content-Type must be one of {', '.join(_BINARY_TYPES)} and {bodies.JSON}.")
+        raise tensor_codec.bad(f"The Content-Type must be one of {', '.join(_BINARY_TYPES)} and {bodies.JSON}.")
     form = _AS_JSON if given == bodies.JSON else _AS_PROTOBUF
     body = await bodies.read(service, request, service.settings.max_request_bytes, form)
-    inputs, wanted = await wire.sized(len(body), _decode, body, given == bodies.JSON)
+    inputs, wanted = await tensor_codec.sized(len(body), _decode, body, given == bodies.JSON)
     del body
     answer = next((each for each in (*_BINARY_TYPES, bodies.JSON) if each in accept), bodies.BINARY)
     as_json = answer == bodies.JSON
     with WhileConnected(request.receive):
         _, outputs = await service.infer(reference(name, version), inputs, wanted, "json" if as_json else "binary")
-    return result_reply(service.budget, await wire.sized(wire.weight(outputs), _encode, outputs, as_json), answer)
+    return result_reply(
+        service.budget, await tensor_codec.sized(tensor_codec.weight(outputs), _encode, outputs, as_json), answer
+    )

@@ -11,11 +11,11 @@ from starlette.responses import Response
 
 from inferq.errors import InferqError
 from inferq.runs import api
-from inferq.runs.folder import check_writable
+from inferq.runs.output.folder import check_writable
 from inferq_gateway import bodies
 from inferq_gateway.bodies import Body
 from inferq_gateway.service import Service
-from inferq_gateway.web import Json, Served, Wait, WhileConnected, accepted
+from inferq_gateway.web import Json, ServiceDep, Wait, WhileConnected, accepted
 
 router = APIRouter(prefix="/v1/runs", tags=["Bulk runs"])
 
@@ -35,7 +35,7 @@ class Start(Body):
 
 
 @router.post("", status_code=202, openapi_extra=bodies.described({bodies.JSON: Start.model_json_schema()}))
-async def start_run(service: Served, request: Request) -> Response:
+async def start_run(service: ServiceDep, request: Request) -> Response:
     """Starts a run, or resumes the one in `out`. Its input is read and queued after the reply."""
     deployment, call = service.deployment, bodies.checked(Start, await bodies.read_json(request))
     out = call.out or deployment.layout.runs + deployment.new_id()
@@ -55,13 +55,13 @@ async def _check_out(service: Service, out: str) -> None:
 
 
 @router.get("")
-async def list_runs(service: Served, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
+async def list_runs(service: ServiceDep, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
     """The newest runs."""
     return Json([run.as_json() for run in await service.deployment.runs.latest(limit)])
 
 
 @router.get("/{id}")
-async def get_run(service: Served, request: Request, id: str, wait: Wait = 0) -> Response:
+async def get_run(service: ServiceDep, request: Request, id: str, wait: Wait = 0) -> Response:
     """The run's state and counts."""
     deadline = time.monotonic() + wait
     with WhileConnected(request.receive):
@@ -71,7 +71,7 @@ async def get_run(service: Served, request: Request, id: str, wait: Wait = 0) ->
 
 
 @router.delete("/{id}")
-async def cancel_run(service: Served, id: str) -> Response:
+async def cancel_run(service: ServiceDep, id: str) -> Response:
     """Stops the run and keeps its finished parts."""
     run = service.q.run(id)
     if (await run.progress()).out.startswith("s3://"):

@@ -10,17 +10,18 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import Response
 
-from inferq import callbacks, drafting, tensors
-from inferq.jobstore.submitter import Draft
+from inferq import callbacks, submit, tensors
+from inferq.jobstore.submitter import NewJob
 from inferq.messages import EmbedRequest
 from inferq.records import Record, State
-from inferq_gateway import bodies, costs, spool, wire
+from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
-from inferq_gateway.budget import FREE_BYTES
 from inferq_gateway.kserve import codec
 from inferq_gateway.kserve.http import TENSOR
+from inferq_gateway.memory import costs, spool
+from inferq_gateway.memory.budget import FREE_BYTES
 from inferq_gateway.service import Service
-from inferq_gateway.web import Served, accepted
+from inferq_gateway.web import ServiceDep, accepted
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 
@@ -78,7 +79,7 @@ _EMBED = {
     "/embed", status_code=202, response_model=Accepted | list[Accepted], openapi_extra=bodies.described(_EMBED)
 )
 async def embed(
-    service: Served,
+    service: ServiceDep,
     request: Request,
     options: Annotated[EmbedOptions, Query()],
     idempotency_key: IdempotencyKey = None,
@@ -98,28 +99,28 @@ async def embed(
         calls = bodies.checked(_EMBED_URLS, fields) if several else [bodies.checked(EmbedUrl, fields)]
         images = [(each.url, each) for each in calls]
 
-    drafts: list[Draft] = []
+    new_jobs: list[NewJob] = []
     for index, (image, own) in enumerate(images):
         key = f"{idempotency_key}\n{index}" if several and idempotency_key else idempotency_key
-        drafts += await _drafts(service, image, options.model_copy(update=own.model_dump(exclude_unset=True)), key)
+        new_jobs += await _new_jobs(service, image, options.model_copy(update=own.model_dump(exclude_unset=True)), key)
     if idempotency_key:
         # Nothing is withdrawn after a failure: the jobs may be an earlier request's, and a repeat completes the list.
-        await service.deployment.submitter.submit(drafts)
+        await service.deployment.submitter.submit(new_jobs)
     else:
-        await drafting.submit(service.deployment, _one_chunk(drafts))
-    return await _accepted(service, [draft.id for draft in drafts], bool(idempotency_key), several)
+        await submit.submit(service.deployment, _one_chunk(new_jobs))
+    return await _accepted(service, [new_job.id for new_job in new_jobs], bool(idempotency_key), several)
 
 
-async def _drafts(service: Service, image: str | bytes, options: EmbedOptions, key: str | None) -> list[Draft]:
-    drafting.check_image(image)
+async def _new_jobs(service: Service, image: str | bytes, options: EmbedOptions, key: str | None) -> list[NewJob]:
+    submit.check_image(image)
     template = EmbedRequest(reuse=options.reuse, output=options.output)
-    chunks = drafting.embed_drafts(service.deployment, [image], [options.key], options.model, template, key)
+    chunks = submit.embed_jobs(service.deployment, [image], [options.key], options.model, template, key)
     chunks = callbacks.attached(service.deployment, chunks, options.callback_url)
-    return [draft async for chunk in chunks for draft in chunk]
+    return [new_job async for chunk in chunks for new_job in chunk]
 
 
-async def _one_chunk(drafts: list[Draft]) -> AsyncIterator[list[Draft]]:
-    yield drafts
+async def _one_chunk(new_jobs: list[NewJob]) -> AsyncIterator[list[NewJob]]:
+    yield new_jobs
 
 
 async def _read_form(service: Service, request: Request, limit: int) -> tuple[bytes, EmbedOptions]:
@@ -128,11 +129,11 @@ async def _read_form(service: Service, request: Request, limit: int) -> tuple[by
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
-        raise wire.bad(f"The body is not a form with one image: {wire.shown(str(error))}.") from None
+        raise tensor_codec.bad(f"The body is not a form with one image: {tensor_codec.shown(str(error))}.") from None
     try:
         file = next((each for each in form.values() if isinstance(each, UploadFile)), None)
         if file is None:
-            raise wire.bad("The form has no file. With curl, send it as -F file=@cat.jpg.")
+            raise tensor_codec.bad("The form has no file. With curl, send it as -F file=@cat.jpg.")
         fields = {name: value for name, value in form.items() if isinstance(value, str) and value}
         if file.size and file.size > FREE_BYTES:
             await service.budget.take(file.size)
@@ -142,17 +143,17 @@ async def _read_form(service: Service, request: Request, limit: int) -> tuple[by
 
 
 @router.post("/infer", status_code=202, response_model=Accepted, openapi_extra=bodies.described({bodies.JSON: _INFER}))
-async def infer(service: Served, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
+async def infer(service: ServiceDep, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues tensors for a model."""
     json_length = request.headers.get(codec.HEADER_LENGTH)
     body = await bodies.read(service, request, service.settings.max_request_bytes, codec.body_format(json_length))
-    fields, data = await wire.sized(len(body), codec.split, body, json_length)
+    fields, data = await tensor_codec.sized(len(body), codec.split, body, json_length)
     call = bodies.checked(Infer, fields)
     if isinstance(call.inputs, dict):
         spec = await service.deployment.model(call.model)
-        inputs = await wire.sized(len(body), tensors.check_inputs, spec, call.inputs)
+        inputs = await tensor_codec.sized(len(body), tensors.check_inputs, spec, call.inputs)
     else:
-        inputs = await wire.sized(len(body), codec.decode_inputs, call.inputs, data)
+        inputs = await tensor_codec.sized(len(body), codec.decode_inputs, call.inputs, data)
     job = await service.q.infer(
         call.model,
         inputs,

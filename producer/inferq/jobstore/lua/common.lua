@@ -84,7 +84,7 @@ local function part_is_open(part)
   return attempt ~= nil and call('SISMEMBER', PARTS .. attempt, number) == 1
 end
 
-local function ring(name)
+local function wake(name)
   call('LPUSH', BELL .. name, 1)
   call('LTRIM', BELL .. name, 0, 15)
   call('EXPIRE', BELL .. name, 5)
@@ -97,12 +97,12 @@ local function enqueue(push, pool, message)
     if call(push, QUEUE .. pool, message) == 1 then call('SADD', POOLS, pool) end
     -- Redis would wake the worker that has waited longest, whose caches are the coldest.
     local idle = call('GETDEL', IDLE .. pool)
-    return ring(idle and 'worker:' .. idle or 'jobs:' .. pool)
+    return wake(idle and 'worker:' .. idle or 'jobs:' .. pool)
   end
   if call(push, SHARDS .. attempt, message) == 1 then
     call('LPUSH', TURNS .. pool, attempt)
   end
-  ring('shards:' .. pool)
+  wake('shards:' .. pool)
 end
 
 -- Writes the records of a message's jobs, and queues it.

@@ -42,7 +42,7 @@ for _, pool in ipairs(a.pools) do
     if call('EXISTS', list .. pool) == 0 then
       call('DEL', BELL .. bell)
     elseif call('EXISTS', BELL .. bell) == 0 then
-      ring(bell)
+      wake(bell)
     end
   end
 end

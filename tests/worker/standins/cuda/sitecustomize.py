@@ -11,7 +11,7 @@ from pathlib import Path
 
 LIBRARIES = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "Gemm", "Softmax", "ReduceSum"}
 
-if "inferq_worker.process" in sys.orig_argv and "-m" in sys.orig_argv:
+if "inferq_worker.main" in sys.orig_argv and "-m" in sys.orig_argv:
     import onnx
     import onnxruntime
 

@@ -1,0 +1,60 @@
+"""A model on its way in: what its source says about it, before any of that is checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from inferq.settings import DEFAULT_POOL, POOL_PATTERN
+from inferq.specs import Agreement, Frozen, ModelSpec, Pooling, Precision, TensorSpec
+from inferq.tensors import Tensors
+
+ENTRY = "model.onnx"
+
+
+class Parameters(Frozen):
+    """inferq's own settings. In a config.pbtxt each is a parameter named `inferq.FIELD`."""
+
+    precision: Precision = "fp32"
+    agreement: Agreement | None = None
+    pool: str = Field(default=DEFAULT_POOL, pattern=POOL_PATTERN)
+    image_input: str | None = None
+    embedding_output: str | None = None
+    pooling: Pooling | None = None
+    normalize: bool = False
+    keep_batch_axis: bool = False
+
+
+class Declared(Frozen):
+    """A configuration. Shapes include the batch axis; an empty datatype or a shape of None is left to the graph."""
+
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    labels: dict[str, tuple[str, ...]] = {}
+    """By output."""
+    max_batch: int | None = None
+    queue_delay: float = 0
+    parameters: Parameters = Parameters()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    graph: Path
+    declared: Declared = field(default_factory=Declared)
+    processor: Mapping[str, Any] | None = None
+    """The content of its preprocessor_config.json."""
+    version: int | None = None
+    companion: bool = False
+    """Whether it only comes along with the model that the caller named, so that options do not apply to it."""
+    samples: tuple[Tensors, ...] = ()
+
+
+class Prepared(Frozen):
+    """A model that passed its trial. With no `version`, it takes the next free one."""
+
+    folder: Path
+    version: int | None
+    spec: ModelSpec

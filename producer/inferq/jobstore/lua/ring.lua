@@ -1,2 +1,0 @@
-ring(a.bell)
-return 1

@@ -1,0 +1,2 @@
+wake(a.bell)
+return 1

@@ -1,0 +1,134 @@
+"""Sums up a run from its markers, and writes its closing files."""
+
+import asyncio
+import re
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
+
+from inferq.display import redact
+from inferq.jobstore.runs import RunState
+from inferq.runs.output import failures, part_files, passwords
+from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder, part_of, row_of
+from inferq.runs.output.state import Cause, Effort, Failure, Marker, RunFile, Stages, markers, read_run, write_run
+
+_CAUSES_SHOWN = 10
+_CAUSES_COUNTED = 2000
+_ADDRESS = re.compile(r"(?:[a-z0-9]+://|(?<!\S)/)\S*[^\s.,:;)]", re.IGNORECASE)
+_NUMBER = re.compile(r"\b(?![1-5]\d\d\b)\d[\d,.x×]*")
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.embedded = 0
+        self.failed_rows: set[int] = set()
+        self.filled_parts: set[int] = set()
+        self._efforts: list[Effort] = []
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._examples: dict[tuple[str, str], Failure] = {}
+
+    def add(self, marker: Marker) -> None:
+        self.embedded += marker.embedded
+        self.failed_rows.update(each.row for each in marker.failures)
+        if marker.effort.worker:
+            self._efforts.append(marker.effort)
+        if marker.embedded:
+            self.filled_parts.add(marker.part)
+        for failure in map(passwords.from_failure, marker.failures):
+            # Failures have one cause if their messages differ only in addresses, and in numbers other than a status.
+            message = _ADDRESS.sub("", failure.message.replace(redact(failure.source), ""))
+            key = failure.code, " ".join(_NUMBER.sub("", message).split())
+            if key not in self._counts and len(self._counts) >= _CAUSES_COUNTED:
+                key = failure.code, ""
+            self._counts[key] += 1
+            self._examples.setdefault(key, failure)
+
+    def applied_to(self, run: RunFile) -> RunFile:
+        common = [(self._examples[key], count) for key, count in self._counts.most_common(_CAUSES_SHOWN)]
+        return run.but(
+            counts=run.counts.but(embedded=self.embedded, failed=len(self.failed_rows)),
+            causes=tuple(
+                Cause(code=each.code, message=each.message, count=count, example=redact(each.source))
+                for each, count in common
+            ),
+            stages=stages(self._efforts),
+        )
+
+
+def stages(efforts: Sequence[Effort]) -> Stages | None:
+    rows = sum(each.rows for each in efforts)
+    if not rows:
+        return None
+    by_worker = defaultdict(list)
+    for each in efforts:
+        by_worker[each.worker].append(each)
+    spans = [(own[0], _covered(own)) for own in by_worker.values()]
+    fetch, decode, model = (sum(getattr(each, stage) for each in efforts) for stage in ("fetch", "decode", "model"))
+
+    def share(seconds: float, lanes: str) -> float:
+        return min(1.0, seconds / max(1e-9, sum(getattr(worker, lanes) * span for worker, span in spans)))
+
+    return Stages(
+        seconds=_covered(efforts),
+        rows=rows,
+        workers=len(by_worker),
+        model_busy=share(model, "model_threads"),
+        decode_busy=share(decode, "decode_threads"),
+        decode_cores_busy=share(decode, "cores"),
+        fetch_seconds=fetch / rows,
+        decode_seconds=decode / rows,
+        model_seconds=model / rows,
+    )
+
+
+def _covered(efforts: Iterable[Effort]) -> float:
+    """The seconds in which at least one of these was under way."""
+    total = reached = 0.0
+    for started, finished in sorted((each.started, each.finished) for each in efforts):
+        total += max(0.0, finished - max(started, reached))
+        reached = max(reached, finished)
+    return total
+
+
+async def summarise(folder: Folder) -> RunFile:
+    """The run with its figures as they stand now."""
+    run = await read_run(folder)
+    if run.state == "succeeded":
+        return run
+    tally = Tally()
+    async for marker in markers(folder):
+        tally.add(marker)
+    return tally.applied_to(run)
+
+
+async def close(folder: Folder, state: RunState) -> RunFile:
+    """Writes failures.csv, then run.json. A run that lacks any row is `interrupted` rather than `succeeded`."""
+    run, tally = await read_run(folder), Tally()
+
+    async def counted() -> AsyncIterator[Marker]:
+        async for marker in markers(folder):
+            await asyncio.to_thread(tally.add, marker) if marker.failures else tally.add(marker)
+            yield marker
+
+    await failures.write(folder, counted())
+    if state == "succeeded" and tally.embedded + len(tally.failed_rows) != run.counts.rows:
+        state = "interrupted"
+    await part_files.apply_journals(folder, discard_unused=state == "succeeded")
+    if state == "succeeded":
+        await _remove_strays(folder, tally, run.per_image)
+    run = tally.applied_to(run).but(state=state)
+    await write_run(folder, run)
+    return run
+
+
+async def _remove_strays(folder: Folder, tally: Tally, per_image: bool) -> None:
+    """Removes what was written for rows that have failed since, which other tools would read.
+
+    Every row must have its marker by now, or the files of a part that had only lost its marker would go too.
+    """
+    for subfolder in (EMBEDDINGS, METADATA):
+        for name in map(f"{subfolder}/".__add__, await folder.names(subfolder)):
+            part = part_of(name)
+            if (part is not None and part not in tally.filled_parts) or (
+                per_image and row_of(name) in tally.failed_rows
+            ):
+                await folder.delete(name)

@@ -1,0 +1,237 @@
+"""Turns callers' arguments into jobs: checks them, stages what is large, and submits."""
+
+import asyncio
+import hashlib
+import itertools
+import os
+import re
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from numpy.typing import ArrayLike
+
+from inferq import messages, tensors
+from inferq.deployment import DEFAULT_REF, Deployment
+from inferq.display import printable, redact, size, storable
+from inferq.errors import InferqError, JobFailed
+from inferq.jobstore.submitter import JOBS_PER_CALL, NewJob, Route
+from inferq.messages import INLINE_INPUT_BYTES, EmbedRequest, InferRequest
+from inferq.specs import DEFAULT_MODEL, ModelSpec
+from inferq.storage.layout import file_name
+
+T = TypeVar("T")
+Image = str | bytes | bytearray | memoryview | os.PathLike[str]
+Inputs = Mapping[str, ArrayLike]
+
+STAGING_SECONDS = 6 * 3600
+_URL = re.compile(r"\s*(https?|s3|file)://", re.IGNORECASE)
+_LONGEST_URL = 16_384
+_FILES_AT_ONCE = 32
+_UNSENT_BYTES = 2 << 20
+_RECORD_BYTES = 300
+_UNBROKEN_JOBS = 128  # the most that are prepared before the event loop gets a turn
+
+
+async def submit(deployment: Deployment, chunks: AsyncIterator[list[NewJob]]) -> list[str]:
+    """Queues all of the jobs or, as far as Redis can be reached, none."""
+    ids: list[str] = []
+    sending: deque[tuple[asyncio.Task[None], int]] = deque()
+    try:
+        # Chunks are prepared while Redis takes earlier ones, and those that wait then share a call.
+        async for new_jobs in chunks:
+            ids += [new_job.id for new_job in new_jobs]
+            weight = sum(len(new_job.request) + _RECORD_BYTES for new_job in new_jobs)
+            sending.append((asyncio.create_task(deployment.submitter.submit(new_jobs)), weight))
+            await asyncio.sleep(0)
+            while sending and (sending[0][0].done() or sum(each for _, each in sending) > _UNSENT_BYTES):
+                await sending.popleft()[0]
+        while sending:
+            await sending.popleft()[0]
+    except Exception:
+        if len(ids) > 1:
+            await asyncio.gather(*(task for task, _ in sending), return_exceptions=True)
+            await deployment.submitter.withdraw(ids)
+        raise
+    finally:
+        for task, _ in sending:
+            task.cancel()
+    return ids
+
+
+async def with_cached_spec(
+    deployment: Deployment, ref: str | None, attempt: Callable[[ModelSpec | None], Awaitable[T]]
+) -> T:
+    """Saves a round trip by first trying what `ref` meant last time. The submit refuses that if it is out of date."""
+    if cached_spec := deployment.catalog.recent.get(ref or DEFAULT_MODEL):
+        try:
+            return await attempt(cached_spec)
+        except InferqError as error:
+            if isinstance(error, JobFailed) or error.code not in ("unknown_model", "bad_input"):
+                raise
+    return await attempt(None)
+
+
+def check_image(image: Image) -> None:
+    if isinstance(image, str) and not _URL.match(image):
+        # Reading it as a path would hand the app's files to whoever supplies the text.
+        raise InferqError("bad_input", f"{redact(image)!r} is not an http(s) or s3 URL. For a file, pass a Path.")
+
+
+async def embed_jobs(
+    deployment: Deployment,
+    images: Iterable[Image],
+    keys: Iterable[str | None] | None,
+    model: str | None,
+    template: EmbedRequest,
+    idempotency_key: str | None = None,
+    cached_spec: ModelSpec | None = None,
+) -> AsyncIterator[list[NewJob]]:
+    if isinstance(images, str | bytes | os.PathLike) or isinstance(keys, str):
+        raise InferqError("bad_input", "embed_many takes a list of images, and of keys. For one image, call embed.")
+    ref = model or DEFAULT_MODEL
+    spec = cached_spec or await deployment.catalog.find(ref)
+    if spec is None and await deployment.awaits_default(ref):
+        route = Route("embed", DEFAULT_REF, deployment.pool_for(None))
+    else:
+        spec = spec or await deployment.catalog.resolve(ref)
+        spec.embedding_output(template.output)
+        route = deployment.route("embed", spec, ref if cached_spec else None)
+
+    async def new_job(image: Image, key: str | None, stamp: int) -> NewJob:
+        job_id = deployment.new_id(idempotency_key)
+        url = data = staged = source = None
+        if isinstance(image, str):
+            url = storable(image.strip())
+            source = redact(url)
+            if len(url) > _LONGEST_URL:
+                raise InferqError("too_large", f"{source} is longer than {_LONGEST_URL:,} characters.")
+        else:
+            source, data = await _image_bytes(image, deployment.settings.max_image_bytes)
+            if len(data) > INLINE_INPUT_BYTES:
+                staged, data = await _stage(deployment, job_id, data), None
+        name = None if key is None else file_name(key)
+        request = EmbedRequest(url, data, staged, name, stamp, template.reuse, template.output, None if url else source)
+        digest = None if idempotency_key is None else _digest(ref, request._replace(stamp=0))
+        return NewJob(job_id, route, messages.encode(request), source, digest)
+
+    for chunk in _chunks(_paired(images, keys), _UNBROKEN_JOBS):
+        first = await deployment.jobs.stamp() if any(key is not None for _, key in chunk) else 0
+        rows = [(image, key, 0 if key is None else first + index) for index, (image, key) in enumerate(chunk)]
+        if all(isinstance(image, str) for image, _ in chunk):
+            yield [await new_job(*row) for row in rows]
+        else:
+            for few in _chunks(rows, _FILES_AT_ONCE):
+                yield await asyncio.gather(*itertools.starmap(new_job, few))
+
+
+class InferJobMaker:
+    """Makes the jobs of one call, which share a model version and a choice of outputs."""
+
+    def __init__(
+        self, deployment: Deployment, asked: str, spec: ModelSpec, cached_spec: bool, outputs: Sequence[str], top_k: int
+    ) -> None:
+        tensors.check_outputs(spec, outputs, top_k)
+        self._deployment, self._asked, self._spec = deployment, asked, spec
+        self._route = deployment.route("infer", spec, asked if cached_spec else None)
+        self._outputs, self._top_k = tuple(dict.fromkeys(outputs)), top_k
+        self.weight = 0
+        """The bytes of the inputs so far."""
+
+    async def new_job(self, inputs: Inputs, idempotency_key: str | None = None) -> NewJob:
+        deployment, limit = self._deployment, self._deployment.settings.max_request_bytes
+        if not isinstance(inputs, (dict, Mapping)):
+            raise InferqError("bad_input", f"Inputs are a dict of name to array; given: {type(inputs).__name__}.")
+        job_id, arrays = deployment.new_id(idempotency_key), tensors.check_inputs(self._spec, inputs)
+        count = sum(map(tensors.weight, arrays.values()))
+        if count > limit:
+            raise InferqError(
+                "too_large", f"The inputs take {size(count)}; the limit is {size(limit)} (INFERQ_MAX_REQUEST_BYTES)."
+            )
+        self.weight += count
+        packed = staged = None
+        try:
+            if count > INLINE_INPUT_BYTES:
+                staged = await _stage(deployment, job_id, await asyncio.to_thread(tensors.to_staged, arrays))
+            else:
+                packed = tensors.pack_all(arrays)
+            request = InferRequest(packed, staged, self._outputs, self._top_k)
+            digest = None if idempotency_key is None else _digest(self._asked, request)
+            return NewJob(job_id, self._route, messages.encode(request), None, digest)
+        except UnicodeEncodeError as error:
+            raise InferqError("bad_input", f"A string among the inputs is not valid Unicode: {error.reason}.") from None
+
+
+async def infer_jobs(
+    deployment: Deployment,
+    model: str,
+    batches: Iterable[Inputs],
+    outputs: Sequence[str] | None,
+    top_k: int,
+    idempotency_key: str | None = None,
+    cached_spec: ModelSpec | None = None,
+) -> AsyncIterator[list[NewJob]]:
+    names = [outputs] if isinstance(outputs, str) else outputs or ()
+    maker = InferJobMaker(
+        deployment, model, cached_spec or await deployment.model(model), bool(cached_spec), names, top_k
+    )
+    new_jobs: list[NewJob] = []
+    for inputs in batches:
+        new_jobs.append(await maker.new_job(inputs, idempotency_key))
+        if len(new_jobs) == JOBS_PER_CALL // 2 or maker.weight > _UNSENT_BYTES:
+            yield new_jobs
+            new_jobs, maker.weight = [], 0
+    if new_jobs:
+        yield new_jobs
+
+
+async def _image_bytes(image: object, limit: int) -> tuple[str | None, bytes]:
+    def check(what: str, count: int) -> None:
+        if count > limit:
+            raise InferqError("too_large", f"{what} is over the limit of {size(limit)} (INFERQ_MAX_IMAGE_BYTES).")
+
+    def read(path: Path) -> tuple[str, bytes]:
+        name = printable(str(path), 300)
+        try:
+            check(name, path.stat().st_size)
+            with path.open("rb") as file:
+                data = file.read() if path.is_file() else file.read(limit + 1)
+        except OSError as error:
+            raise InferqError("bad_input", f"{name} cannot be read: {error.strerror}.") from None
+        check(name, len(data))
+        return name, data
+
+    if isinstance(image, os.PathLike):
+        return await asyncio.to_thread(read, Path(image))
+    if not isinstance(image, bytes | bytearray | memoryview):
+        raise InferqError("bad_input", f"An image is a URL, a Path or a file's bytes; given: {type(image).__name__}.")
+    check("The image", len(image))
+    return None, bytes(image)
+
+
+async def _stage(deployment: Deployment, job_id: str, data: bytes) -> str:
+    # Named by content, so that a repeat under an idempotency key can never replace the first job's input.
+    name = "input-" + await asyncio.to_thread(lambda: hashlib.sha256(data).hexdigest()[:32])
+    await deployment.jobs.note_staging([job_id], STAGING_SECONDS)
+    await deployment.storage.put(deployment.layout.staging(job_id) + name, data)
+    return name
+
+
+def _digest(model: str, request: messages.Request) -> str:
+    return hashlib.sha256(model.encode() + messages.encode(request)).hexdigest()[:24]
+
+
+def _paired(images: Iterable[Image], keys: Iterable[str | None] | None) -> Iterator[tuple[Image, str | None]]:
+    if keys is None:
+        return zip(images, itertools.repeat(None))
+    images, keys = list(images), list(keys)
+    if len(images) != len(keys):
+        raise InferqError("bad_input", f"There are {len(images):,} images but {len(keys):,} keys.")
+    return zip(images, keys, strict=True)
+
+
+def _chunks(items: Iterable[T], count: int) -> Iterator[Sequence[T]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, count)):
+        yield chunk

@@ -1,0 +1,205 @@
+"""Gets an image's bytes from a URL, a bucket or a file, in bounded memory and without one host holding up others."""
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import io
+import os
+import stat
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp.abc import AbstractResolver
+
+from inferq.concurrency.slots import Slots
+from inferq.display import printable, redact
+from inferq.errors import InferqError, Unavailable
+from inferq.policy import Policy, path_of
+from inferq.settings import Settings
+from inferq.storage.layout import split_uri
+from inferq.storage.s3 import Storage
+from inferq_worker.fetching.downloads import OWN_ERRORS, Downloader, OriginFault, as_given, denied, too_large
+from inferq_worker.fetching.hosts import Host
+from inferq_worker.fetching.spool import Spool
+from inferq_worker.work.delivery import Item
+
+_SLOW_SECONDS = 0.5
+_REMEMBERED_SECONDS = 60
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN)  # of a network's disk
+
+
+@dataclass(frozen=True)
+class ImageBytes:
+    """An image at hand. `read` may block, so it is called in a thread, unless the image is `small` and in memory."""
+
+    name: str
+    read: Callable[[], bytes]
+    small: bool = False
+
+    async def sha256(self) -> str:
+        def digest() -> str:
+            return hashlib.sha256(self.read()).hexdigest()
+
+        return digest() if self.small else await asyncio.to_thread(digest)
+
+
+class _Turn:
+    """One item's hold on the memory for downloads. It lets go, and parks the item, if the origin is slow."""
+
+    def __init__(self, item: Item | None, slots: Slots) -> None:
+        self.spool = Spool()
+        self.host: Host | None = None
+        self.slow = False
+        self._item = item
+        self._slots = slots
+
+    def park(self) -> None:
+        if not self.slow:
+            self.slow, self.spool.room = True, 0
+            self._slots.release()
+            if self.host:
+                self.host.slow += 1
+            if self._item:
+                self._item.park()
+
+
+class Fetcher:
+    def __init__(self, settings: Settings, storage: Storage, cores: int = 1, resolver: AbstractResolver | None = None):
+        self._settings = settings
+        self._storage = storage
+        self._policy = Policy(settings.fetch_allow)
+        self._hosts: dict[str, Host] = {}
+        self._slots = {bulk: Slots(lambda: max(192, 96 * cores)) for bulk in (False, True)}
+        self.downloader = Downloader(settings, self._policy, resolver)
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, location: str, item: Item | None = None, staged: str | None = None
+    ) -> AsyncIterator[ImageBytes]:
+        """The image at `location`, while the block lasts. A client's own upload is `staged` under that name."""
+        scheme = location[:7].lower()
+        if scheme == "file://":
+            yield self._file(location)
+            return
+        slots = self._slots[bool(item and item.delivery.bulk)]
+        await slots.acquire()
+        turn, started = _Turn(item, slots), time.perf_counter()
+        try:
+            name = staged or (printable(location, 300) if scheme.startswith("s3://") else redact(location))
+            if not scheme.startswith("s3://"):
+                url = as_given(location)
+                download = partial(self.downloader.download, url, name, turn.spool)
+                await self._from_host(f"{url.raw_host}:{url.port}", name, turn, download)
+            elif staged:
+                await self._s3(location, name, turn.spool)
+            elif self._policy.allows_s3(location):
+                download = partial(self._from_bucket, location, name, turn.spool)
+                await self._from_host(f"the bucket {printable(split_uri(location)[0], 80)}", name, turn, download)
+            else:
+                raise denied(name, "workers may not read that bucket or prefix")
+            if item:
+                item.spent("fetch", time.perf_counter() - started)
+                item.unpark()
+            yield ImageBytes(name, turn.spool.read, small=turn.spool.in_memory)
+        finally:
+            turn.spool.clear()
+            if not turn.slow:
+                slots.release()
+
+    async def read(self, location: str) -> bytes:
+        async with self.open(location) as held:
+            return await asyncio.to_thread(held.read)
+
+    async def _from_host(
+        self, origin: str, name: str, turn: _Turn, download: Callable[[Callable[[OriginFault], None]], Awaitable[None]]
+    ) -> None:
+        """`download` is given the function to tell of each fault that may pass."""
+        loop = asyncio.get_running_loop()
+        host = self._hosts.get(origin) or self._hosts.setdefault(origin, Host(origin, self._settings.host_connections))
+        host.users += 1
+        if host.idle_timer:
+            host.idle_timer.cancel()
+        timer = loop.call_later(_SLOW_SECONDS, turn.park)
+        try:
+            await host.acquire(name, turn.park)
+            turn.host = host
+            host.slow += turn.slow
+            try:
+                await host.wait_if_throttled()
+                await download(host.on_fault)
+                host.on_success()
+            except InferqError as error:
+                if not isinstance(error, OriginFault):
+                    host.on_answer()
+                raise
+            finally:
+                host.slow -= turn.slow
+                host.slots.release()
+        finally:
+            timer.cancel()
+            host.users -= 1
+            if not host.users and host.is_doubtful:
+                host.idle_timer = loop.call_later(_REMEMBERED_SECONDS, self._hosts.pop, origin)
+            elif not host.users:
+                del self._hosts[origin]
+
+    async def _from_bucket(self, uri: str, name: str, spool: Spool, on_fault: Callable[[OriginFault], None]) -> None:
+        """Reads a caller's own object. Its bucket is an origin like any other, unless all of S3 is at fault."""
+        try:
+            await self._s3(uri, name, spool)
+        except InferqError as error:
+            if error.code != "forbidden" and not isinstance(error, Unavailable):
+                raise
+            await self._storage.check_access()
+            if error.code == "forbidden":
+                raise InferqError("fetch_failed", error.message) from None
+            fault = OriginFault("fetch_failed", error.message)
+            fault.jobs_wait = True
+            on_fault(fault)
+            raise fault from None
+
+    async def _s3(self, uri: str, name: str, spool: Spool) -> None:
+        limit = self._settings.max_image_bytes
+        stored = await self._storage.head(uri) if "/" in uri[5:].rstrip("/") else None
+        if stored is None:
+            raise InferqError("fetch_failed", f"{name} does not exist in S3.")
+        if stored.size > limit:
+            raise too_large(name, limit)
+        if stored.size > spool.room:
+            with spool.on_disk() as file:
+                await self._storage.download(uri, file)
+        else:
+            spool.write(await self._storage.get(uri) or b"")
+
+    def _file(self, uri: str) -> ImageBytes:
+        path, limit = path_of(uri), self._settings.max_image_bytes
+        name = printable(str(path), 300)
+
+        def read() -> bytes:
+            if (real := self._policy.allowed_file(path)) is None:
+                raise denied(name, "workers may not read that path")
+            return _read_file(real, name, limit)
+
+        return ImageBytes(name, read)
+
+    async def close(self) -> None:
+        await self.downloader.close()
+
+
+def _read_file(path: str, name: str, limit: int) -> bytes:
+    try:
+        found = os.stat(path)  # noqa: PTH116  Making a Path costs as much as the call.
+        if not stat.S_ISREG(found.st_mode):
+            raise InferqError("fetch_failed", f"{name} is not a regular file.")
+        if found.st_size > limit:
+            raise too_large(name, limit)
+        with io.FileIO(path) as file:
+            return file.readall()
+    except OSError as error:
+        if error.errno in OWN_ERRORS:
+            raise
+        kind = OriginFault if error.errno in _PASSING_ERRORS else InferqError
+        raise kind("fetch_failed", f"{name} cannot be read: {error.strerror}.") from None

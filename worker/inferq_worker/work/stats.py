@@ -1,0 +1,39 @@
+"""What this worker has done, for its reports."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from inferq.jobstore.leases import ModelCounts
+from inferq_worker.serving.base import LoadedModel
+from inferq_worker.work.delivery import Item
+
+
+class Stats:
+    def __init__(self) -> None:
+        self._outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self._batches: dict[str, Counter[int]] = defaultdict(Counter)
+        self.items = 0
+        self.busy_seconds = 0.0
+
+    def count(self, item: Item, outcome: str, jobs: int = 1) -> None:
+        self.items += jobs
+        self._outcomes[item.delivery.model][outcome] += jobs
+        seconds = self._seconds[item.delivery.model]
+        for stage, spent in item.timings.items():
+            seconds[stage] += spent
+
+    def collect(self, served: Mapping[str, LoadedModel]) -> dict[str, ModelCounts]:
+        """Takes over the batchers' tallies, so that they outlive an unloaded model. Sizes go up to a power of two."""
+        for ref, model in served.items():
+            if (batcher := model.batcher) is None:
+                continue
+            sizes, batcher.batch_sizes = batcher.batch_sizes, Counter()
+            busy, batcher.busy_seconds = batcher.busy_seconds, 0
+            self.busy_seconds += busy / batcher.shape.threads
+            for rows, count in list(sizes.items()):
+                self._batches[ref][1 << (rows - 1).bit_length()] += count
+        return {
+            ref: ModelCounts(outcomes=outcomes, stage_seconds=self._seconds[ref], batch_sizes=self._batches[ref])
+            for ref, outcomes in self._outcomes.items()
+        }
