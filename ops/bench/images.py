@@ -13,8 +13,9 @@ from rig import INFERQ, row, timed
 from inferq.host.limits import usable_cores
 from inferq_models.embedding import feed
 from inferq_models.images.pixels import to_pixels as decoded
+from inferq_models.runtime.backend import Device
 from inferq_models.runtime.ort import ort
-from inferq_models.runtime.runner import Device, OnnxRunner
+from inferq_models.runtime.runner import OnnxRunner
 
 SCALE = max(1, usable_cores() // 2)
 

@@ -117,10 +117,10 @@ async def _runtime(_: AsyncClient) -> AsyncIterator[Finding]:
         yield Finding("GPU", "failed", problem, "Check it with nvidia-smi. Workers go on with the other GPUs.")
     models = ", ".join(f"{gpu.index}: {gpu.name}" for gpu in found)
     yield Finding("GPU", "ok", f"{models}; driver {driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}")
-    from inferq_models.runtime import cuda_check
-    from inferq_models.runtime.runner import Device
+    from inferq_models.runtime.backend import Device
 
-    cuda_check.check(Device("cuda"), driver.cuda)
+    device = Device("cuda", driver_cuda=driver.cuda)
+    device.backend.check(device)
     yield Finding("CUDA", "ok", "a model ran on the GPU")
 
 

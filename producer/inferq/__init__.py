@@ -31,7 +31,7 @@ _MODULES = {
     "jobs": ("AsyncJob",),
     "records": ("JobStatus",),
     "runs.api": ("AsyncRun", "Run"),
-    "runs.load": ("iter_run", "load_run"),
+    "runs.output.load": ("iter_run", "load_run"),
     "settings": ("Settings",),
     "specs": ("ModelSpec",),
     "uploads": ("ModelConfig", "TensorConfig"),

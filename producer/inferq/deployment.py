@@ -91,9 +91,8 @@ class Deployment:
         raise Unavailable(f"Another upload of {DEFAULT_REF} began, but has not finished. Try again.")
 
     async def final_record(self, job_id: str) -> Record:
-        ended: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
-        with self.watcher.watching([job_id], lambda _, raw: None if ended.done() else ended.set_result(raw)):
-            raw = await ended
+        with self.watcher.watching([job_id]) as endings:
+            ((_, raw),) = await endings.next()
         if raw is None:
             raise unknown_job(job_id)
         return Record(raw)

@@ -1,6 +1,6 @@
 """The errors that inferq raises, each with a stable code."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 Code = Literal[
     "unknown_job",
@@ -47,7 +47,17 @@ class WaitTimeout(InferqError, TimeoutError):
     """The caller stopped waiting. The work itself goes on."""
 
 
-class Unavailable(InferqError):
+class TransientError(InferqError):
+    """A fault that another try may not meet. `wait` is the pause that the other side asked for."""
+
+    wait: float | None = None
+
+    def adding(self, words: str) -> Self:
+        self.message = f"{self.message} {words}"
+        return self
+
+
+class Unavailable(TransientError):
     """Redis or S3 has a fault that may pass."""
 
     def __init__(self, message: str) -> None:

@@ -82,21 +82,15 @@ class AsyncJob(Generic[T]):
 
     async def _ended(self, timeout: float | None) -> Record:
         if self._final is None:
-            deployment = self._connect()
-            ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             ahead, job = {self.id: self}, self._next
             while job is not None and job._final is None:
                 ahead[job.id], job = job, job._next
-
-            def listen(job_id: str, raw: bytes | None) -> None:
-                ahead[job_id]._final = raw
-                if job_id == self.id and not ended.done():
-                    ended.set_result(None)
-
             try:
-                with deployment.watcher.watching(list(ahead), listen):
+                with self._connect().watcher.watching(list(ahead)) as endings:
                     async with asyncio.timeout(timeout):
-                        await ended
+                        while self.id in ahead:
+                            for job_id, raw in await endings.next():
+                                ahead.pop(job_id)._final = raw
             except TimeoutError:
                 status = await self.status()
                 if not status.done:
@@ -179,23 +173,17 @@ async def ending(connect: Connect, jobs: Iterable[J], timeout: float | None) -> 
     ready: list[J] = []
     for job in jobs:
         (ready if job._final else waiting[job.id]).append(job)
-    news = asyncio.Event()
     deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
-
-    def listen(job_id: str, raw: bytes | None) -> None:
-        for job in waiting.pop(job_id):
-            job._final = raw
-            ready.append(job)
-        news.set()
-
-    with connect().watcher.watching(list(waiting), listen):
-        while waiting or ready:
-            if not ready:
-                news.clear()
-                try:
-                    async with asyncio.timeout_at(deadline):
-                        await news.wait()
-                except TimeoutError:
-                    raise WaitTimeout("timeout", f"{len(waiting):,} jobs have not ended after {timeout:g} s.") from None
-            batch, ready[:] = ready[:], []
-            yield batch
+    with connect().watcher.watching(list(waiting)) as endings:
+        if ready:
+            yield ready
+        while waiting:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    ended = await endings.next()
+            except TimeoutError:
+                raise WaitTimeout("timeout", f"{len(waiting):,} jobs have not ended after {timeout:g} s.") from None
+            for job_id, raw in ended:
+                for job in waiting[job_id]:
+                    job._final = raw
+            yield [job for job_id, _ in ended for job in waiting.pop(job_id)]

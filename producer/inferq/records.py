@@ -5,7 +5,7 @@ The Lua scripts swap heads without parsing anything.
 """
 
 from binascii import a2b_base64, b2a_base64
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -131,26 +131,13 @@ def tail(job_id: str, kind: Kind, model: str, pool: str | None, source: str | No
     return f',"task_id":"{job_id}","format":{FORMAT},"kind":"{kind}","model":"{model}"{extra}'
 
 
-def final_head(outcome: Mapping[str, Any] | InferqError, **details: Any) -> tuple[State, str]:
-    """The state and the head for a job that ended with a result or an error. Empty details are left out."""
+def final_heads(outcomes: Sequence[Mapping[str, Any]] | InferqError, **details: Any) -> tuple[State, list[str]]:
+    """The state, and a head for each job that ended with a result, or one for an error. Empty details are left out."""
     state: State = "succeeded"
-    if isinstance(outcome, InferqError):
-        state = "cancelled" if outcome.code == "cancelled" else "failed"
-        outcome = {
-            "exc_type": JobFailed.__name__,
-            "exc_module": JobFailed.__module__,
-            "exc_message": [outcome.code, storable(outcome.message[:4000])],
-        }
-    head = {
-        "status": _STATUSES[state],
-        "result": outcome,
-        "traceback": None,
-        "date_done": datetime.now(UTC),
-    }
-    return state, _encode(head | {name: value for name, value in details.items() if value})[:-1]
-
-
-def filled(head: str, rows: Iterable[Sequence[bytes]]) -> list[str]:
-    """A copy of a head for each row, with that row's values in place of the head's empty bytes."""
-    template = head.replace("%", "%%").replace('"__value__":""', '"__value__":"%s"')
-    return [template % tuple([b2a_base64(each, newline=False).decode() for each in row]) for row in rows]
+    if isinstance(outcomes, InferqError):
+        state = "cancelled" if outcomes.code == "cancelled" else "failed"
+        arguments = [outcomes.code, storable(outcomes.message[:4000])]
+        outcomes = [{"exc_type": JobFailed.__name__, "exc_module": JobFailed.__module__, "exc_message": arguments}]
+    shared = {"traceback": None, "date_done": datetime.now(UTC), **{k: v for k, v in details.items() if v}}
+    status = _STATUSES[state]
+    return state, [_encode({"status": status, "result": each, **shared}).removesuffix("}") for each in outcomes]

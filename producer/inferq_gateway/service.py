@@ -163,27 +163,19 @@ class Service:
         """
         waiting = {held[0].id: ended for held, ended in group}
         refusals = await self.deployment.submitter.submit_each([held.pop() for held, _ in group])
-        for ended, refusal in zip(waiting.values(), refusals, strict=True):
+        for job_id, refusal in zip(list(waiting), refusals, strict=True):
+            # Only now: a submit that is under way cannot be recalled.
+            waiting[job_id].add_done_callback(functools.partial(self._withdraw_if_left, job_id))
             if refusal:
-                settle(ended, refusal)
-        over = asyncio.Event()
+                settle(waiting.pop(job_id), refusal)
+        with self.deployment.watcher.watching(list(waiting)) as endings:
+            while waiting:
+                for job_id, raw in await endings.next():
+                    settle(waiting.pop(job_id), raw or unknown_job(job_id))
 
-        def leave(job_id: str, ended: asyncio.Future[bytes]) -> None:
-            if ended.cancelled():
-                self.spawn(self._withdraw(job_id))
-            del waiting[job_id]
-            if not waiting:
-                over.set()
-
-        def listen(job_id: str, raw: bytes | None) -> None:
-            if job_id in waiting:
-                settle(waiting[job_id], raw or unknown_job(job_id))
-
-        # Only now: a submit that is under way cannot be recalled.
-        for job_id, ended in waiting.items():
-            ended.add_done_callback(functools.partial(leave, job_id))
-        with self.deployment.watcher.watching(list(waiting), listen):
-            await over.wait()
+    def _withdraw_if_left(self, job_id: str, ended: asyncio.Future[bytes]) -> None:
+        if ended.cancelled():
+            self.spawn(self._withdraw(job_id))
 
     async def _forget_soon(self) -> None:
         """Many at a time, since each write may cost Redis an fsync that the next caller would wait for."""

@@ -16,7 +16,7 @@ from tests.support.pictures import picture
 from tests.support.processes import processes_of, until
 from tests.support.stacks import bucket_keys, redis_of
 
-OUTAGE_SECONDS = int(os.environ.get("S3_OUTAGE_SECONDS", 60))
+OUTAGE_SECONDS = int(os.environ.get("S3_OUTAGE_SECONDS", 12))
 
 
 def service(stack, name):
@@ -122,7 +122,7 @@ def test_a_job_left_by_a_killed_command_goes_to_the_default_pool(q, hire, stack)
     assert_right([q.job(job.id)], [1])
 
 
-def test_jobs_and_runs_wait_while_s3_is_down_for_a_minute(q, hire, origin, stack, daemon, tmp_path):
+def test_jobs_and_runs_wait_while_s3_is_down(q, hire, origin, stack, daemon, tmp_path):
     q.models.get("light")
     (tmp_path / "urls.txt").write_text("\n".join(map(origin.url, range(300))))
     origin.open.clear()

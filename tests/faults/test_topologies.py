@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,7 +101,7 @@ def test_a_host_that_is_cut_off_loses_nothing_and_comes_back(tmp_path):
         )
         q = servers.enter_context(client_of(variables))
         until(lambda: len(q.workers()) == 2, 60)
-        time.sleep(1)
+        until(lambda: (tmp_path / "minio/inferq").is_dir())
         graphs.add_basics(q, tmp_path)
         origin.delay = 0.2
         jobs = q.embed_many(map(origin.url, range(1500)), "light")

@@ -12,7 +12,8 @@ from inferq import JobFailed, load_run
 from inferq.deployment import Deployment
 from inferq.storage.fast import FastStorage
 from inferq_worker.work.backlog import Backlog
-from inferq_worker.work.delivery import Delivery, Taken, WorkLost
+from inferq_worker.work.delivery import Delivery, Taken
+from inferq_worker.work.errors import WorkLost
 from inferq_worker.work.health import Health
 from tests.support.checks import assert_right
 from tests.support.graphs import light_embedding
@@ -85,7 +86,7 @@ def test_a_frozen_worker_that_wakes_changes_nothing(q, hire, origin, stack):
     other.wait(30)
     send(frozen, signal.SIGCONT)
     assert_right([q.embed(picture(4), "light")], [4])
-    time.sleep(1)
+    until(lambda: [worker.holding for worker in q.workers()] == [0])
     assert redis_of(stack).get(f"celery-task-meta-{job.id}") == record
     assert cosine(q.embeddings.get("light", "frozen"), light_embedding(picture(3))) > 0.999
 

@@ -48,7 +48,7 @@ class Triton:
     def __getattr__(self, name):
         method = getattr(self.client, name)
         extra = {"as_json": True} if "as_json" in inspect.signature(method).parameters else {}
-        return lambda *args, headers=AUTH, **kwargs: self.finish(method(*args, headers=dict(headers), **kwargs | extra))
+        return lambda *args, headers=AUTH, **kwargs: self.settle(method(*args, headers=dict(headers), **kwargs | extra))
 
     def tensors(self, **arrays):
         return tensors(self.module, **arrays)

@@ -14,10 +14,11 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from inferq.specs import Preprocess
+from inferq_models import samples
 from inferq_models.embedding import extract, feed
 from inferq_models.images.pixels import to_pixels
-from inferq_models.runtime.runner import Device, OnnxRunner
-from inferq_models.upload import samples
+from inferq_models.runtime.backend import Device
+from inferq_models.runtime.runner import OnnxRunner
 
 DOUBLE = "(float[N,4] x) => (float[N,4] y) { y = Add(x, x) }"
 MEAN_COLOUR = "(float[N,3,8,8] x) => (float[N,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"

@@ -36,7 +36,7 @@ def check(folder, *, largest_file=None, prefix=(), env=None, **job):
 
     job = {"name": "m", "staging": str(folder), "out": str(folder / "out"), "allow_python": True} | job
     (folder / "job.json").write_text(json.dumps(job))
-    command = [*prefix, sys.executable, "-B", "-m", "inferq_models.upload.__main__", folder / "job.json"]
+    command = [*prefix, sys.executable, "-B", "-m", "inferq_models.upload", folder / "job.json"]
     return subprocess.run(command, preexec_fn=limit, env=os.environ | (env or {}), capture_output=True).returncode
 
 
@@ -116,8 +116,8 @@ def test_a_model_that_does_not_fit_in_memory_is_a_fault_of_the_worker(tmp_path):
     kit.write(tmp_path, {"model.onnx": kit.model(text, w=np.ones((4096, 4096), np.float32))})
     script = """import pathlib, psutil, resource, sys
 from inferq.specs import ModelSpec
-from inferq_models.runtime.runner import Device, OnnxRunner, overflows
-overflows()
+from inferq_models.runtime.backend import Device
+from inferq_models.runtime.runner import OnnxRunner
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 20 * 10**6,) * 2)
 OnnxRunner(ModelSpec(name="m", version=1, inputs=(), outputs=()), pathlib.Path(sys.argv[1]), Device())"""
     said = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True).stderr

@@ -32,12 +32,12 @@ KINDS = {
 MEASURE = """
 import json, os, pathlib, re, sys
 from inferq.specs import Preprocess
-from inferq_models import decode, images
+from inferq_models.images import pillow, pixels
 
 def status(name):
     return 1024 * int(re.search(name + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
-decode._rarer_formats()
+pillow._rarer_formats()
 for path in pathlib.Path(sys.argv[1]).iterdir():
     if os.fork():
         os.wait()
@@ -45,9 +45,9 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
     data, allowed, before = path.read_bytes(), 0, status("VmRSS")
     while True:
         try:
-            images.pixels(data, Preprocess(size=(224, 224)), max_pixels=10**8, name="", max_bytes=allowed)
+            pixels.to_pixels(data, Preprocess(size=(224, 224)), max_pixels=10**8, name="", max_bytes=allowed)
             break
-        except images.NeedsMemory as need:
+        except pixels.NeedsMemory as need:
             allowed = need.count
     print(json.dumps([path.name, status("VmHWM") - before, allowed]), flush=True)
     os._exit(0)

@@ -38,7 +38,7 @@ def external(location, length=64 * 64 * 4):
 def test_the_subprocess_reports_through_its_result_file(tmp_path, content):
     job = {"name": "m", "staging": str(tmp_path), "hub": None, "options": {"version": 4}, "out": str(tmp_path / "out")}
     kit.write(tmp_path, {"source/a.onnx": content, "job.json": {**job, "max_bytes": 10**6, "threads": 1}})
-    subprocess.run([sys.executable, "-m", "inferq_models.upload.__main__", tmp_path / "job.json"], check=True)
+    subprocess.run([sys.executable, "-m", "inferq_models.upload", tmp_path / "job.json"], check=True)
     result = json.loads((tmp_path / "out/result.json").read_text())
     if content == b"nonsense":
         assert result["error"]["code"] == "bad_model"

@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw
 from inferq import Client, InferqError
 from inferq.specs import ModelSpec
 from inferq_models.pipelines.graphs import Graphs
-from inferq_models.runtime.runner import Device
+from inferq_models.runtime.backend import Device
 from inferq_ops.stack import LocalStack
 from tests.pipelines.conftest import OPTIONS
 from tests.pipelines.kit import failure

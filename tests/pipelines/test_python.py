@@ -8,7 +8,7 @@ import pytest
 
 from inferq import Client
 from inferq_ops.stack import LocalStack
-from inferq_worker.batching.batcher import Watch
+from inferq_worker.batching.watchdog import Watchdog
 from tests.models.kit import DOUBLE, model, write
 from tests.pipelines.kit import each, ensemble, failure, link, number, python, row
 
@@ -200,7 +200,7 @@ def test_a_short_memory_budget_and_a_worker_that_forbids_python(tmp_path):
 
 
 def test_a_hung_call_is_blamed_on_its_callers_whole_batch():
-    watch, found = Watch(), []
+    watch, found = Watchdog(), []
 
     def call():
         with watch.running(["first"]):

@@ -1,7 +1,6 @@
 import asyncio
 import io
 import multiprocessing
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import celery
@@ -12,6 +11,7 @@ from inferq import AsyncClient, InferqError, JobFailed, WaitTimeout
 from inferq_worker.host import gpus
 from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
+from tests.support.processes import until
 from tests.support.stacks import bucket_keys, read_object, s3_of
 
 
@@ -61,7 +61,7 @@ def test_each_of_many_has_its_own_outcome(either, origin):
 def test_independent_jobs_share_batches(q, origin):
     origin.open.clear()
     jobs = [q.embed(origin.url(seed), "light", reuse=False) for seed in range(200, 260)]
-    time.sleep(0.3)
+    until(lambda: len(origin.requests) == 60)
     origin.open.set()
     assert max(job.wait(30).batch_size for job in jobs) > 1
 

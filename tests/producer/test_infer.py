@@ -168,3 +168,17 @@ def test_the_command_reads_and_writes_numpy_files(cli, tmp_path):
     assert "Pickled objects are not read" in cli("infer", "add-sub", "a=pickled.npy", cwd=tmp_path, status=1).stderr
     assert "expects the inputs a, b" in cli("infer", "add-sub", "a=a.npy", cwd=tmp_path, status=1).stderr
     cli("infer", "add-sub", "a.npy", cwd=tmp_path, status=2)
+
+
+def test_jobs_that_go_as_a_group_get_their_own_answers_and_errors(q, tmp_path):
+    text = "pick (int64[N,1] index) => (float[N,1,width] row) { row = Gather(table, index) }"
+    # The wide model's answers are too large for records.
+    for name, width in (("narrow-table", 3), ("wide-table", 5000)):
+        table = np.arange(8 * width, dtype=np.float32).reshape(8, width)
+        q.models.upload(name, graphs.save(tmp_path / f"{name}.onnx", text, table=table), max_batch=64).result(60)
+        for indices in ([n % 8 for n in range(60)], [n % 8 for n in range(60)], [1, 2, 99, 3, 4, -99, 5]):
+            for index, job in zip(indices, q.infer_many(name, [{"index": [[n]] * 2} for n in indices]), strict=True):
+                if abs(index) == 99:
+                    assert "out of data bounds" in job.wait(60).error.message
+                else:
+                    np.testing.assert_array_equal(job.result(60)["row"], [[table[index]]] * 2)

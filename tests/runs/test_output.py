@@ -10,7 +10,7 @@ import pytest
 
 import inferq
 from inferq import InferqError
-from inferq.runs.output import passwords
+from inferq.runs import passwords
 from tests.runs.test_runs import snapshot
 from tests.support.pictures import picture
 

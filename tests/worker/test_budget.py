@@ -1,5 +1,6 @@
 """The memory for decoding, which worker processes share."""
 
+import mmap
 import os
 import random
 import struct
@@ -42,7 +43,7 @@ def claims(total):
 @pytest.fixture
 def memory():
     """About 1 GB, and unlike any other test's, so that it shares no budget with them."""
-    count = 10**9 + 10 * random.SystemRandom().randrange(10**6)
+    count = 10**9 // mmap.PAGESIZE * mmap.PAGESIZE + mmap.PAGESIZE * random.SystemRandom().randrange(2000)
     yield count
     for path in claims(count * 4 // 10):
         path.unlink(missing_ok=True)

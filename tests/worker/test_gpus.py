@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 from inferq_models import builders, embedding
+from inferq_models.runtime.backend import Device
 from inferq_models.runtime.index_check import Lookups
-from inferq_models.runtime.pixel_runner import FeedingRunner
-from inferq_models.runtime.runner import Device, OnnxRunner
+from inferq_models.runtime.pixel_runner import PixelRunner
+from inferq_models.runtime.runner import OnnxRunner
 from inferq_worker.host import assignments, gpus
 from tests.support import graphs
 from tests.support.pictures import cosine, picture
@@ -138,7 +139,7 @@ def compare(q, name, folder, device):
     """The lowest cosine between the CPU's plain path and the feeding path on `device`, over several batch sizes."""
     spec = q.models.get(name)
     folder = q.models.download(name, folder, extract=True) / str(spec.version)
-    plain, feeding = OnnxRunner(spec, folder, Device()), FeedingRunner(spec, folder, device)
+    plain, feeding = OnnxRunner(spec, folder, Device()), PixelRunner(spec, folder, device)
     pixels = np.random.default_rng(0).integers(0, 256, (7, *spec.image.preprocess.fixed_size, 3), np.uint8)
     expected = [plain.run(embedding.feed(spec, each), ["embedding"])["embedding"] for each in pixels]
     batches = [feeding.run({embedding.PIXELS: pixels[:rows]}, ["embedding"])["embedding"] for rows in (7, 1, 3, 5)]

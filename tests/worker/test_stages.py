@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 
 from inferq.concurrency.slots import Slots
 from inferq.host.limits import usable_cores
-from inferq_worker.batching.batcher import Batcher, BatchPolicy, Watchdog
-from inferq_worker.work.backlog import Backlog
-from inferq_worker.work.delivery import Item
+from inferq_worker.batching.batcher import Batcher, BatchPolicy
+from inferq_worker.batching.watchdog import Watchdog
+from inferq_worker.work.backlog import Backlog, Lane
 from inferq_worker.work.health import Health
+from inferq_worker.work.item import Item
 
 
 def item(bulk=False):
-    return Item(SimpleNamespace(bulk=bulk), "id", False)
+    return Item(SimpleNamespace(lane=Lane.BULK if bulk else Lane.JOBS), ["id"])
 
 
 def through_batcher(work, entries, rows=8):
@@ -139,18 +140,24 @@ def test_slots_keep_their_limit_and_lose_none_to_cancelled_waiters(holders):
     assert asyncio.run(main()) == 0
 
 
-def test_a_worker_holds_less_of_a_slow_model_and_is_woken_when_it_has_room():
+@given(st.lists(st.tuples(st.sampled_from(Lane), st.integers(1, 600), st.integers(0, 600)), max_size=20))
+def test_a_backlog_has_room_again_and_says_so_once_its_messages_are_gone(messages):
     woken = []
     backlog = Backlog(2, lambda: woken.append(True), Health())
-    backlog.costs.update(quick=0.001, slow=5)
-    backlog.activate("quick", False, 100)
-    assert backlog.room().jobs
-    backlog.activate("slow", False, 1)
-    assert not backlog.room().jobs
-    backlog.activate("quick", False, -1)
-    assert not woken
-    backlog.activate("slow", False, -1)
-    assert woken == [True]
+    empty, loads = backlog.room(), []
+    for lane, count, ended in messages:
+        loads.append(load := backlog.admit("model", lane, count, 1000))
+        if lane is Lane.BULK:
+            backlog.activate(load, count)
+            backlog.set_unsaved(load, count)
+        backlog.activate(load, -min(ended, count))
+    full = backlog.room()
+    woken.clear()
+    for load in loads:
+        backlog.remove(load)
+        backlog.activate(load, -1)  # A cancelled item ends after its message.
+    assert (backlog.room(), backlog.is_empty()) == (empty, True)
+    assert bool(woken) == (full[:2] != empty[:2])
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ def standins(folder):
 
 
 def plan(folder, count, **env):
-    script = f"""from inferq_worker import devices
-print(__import__("json").dumps([[each.gpu, each.gpu_bytes] for each in devices.plan({count}, ["default"])]))"""
+    script = f"""from inferq_worker.host import assignments
+print(__import__("json").dumps([[each.gpu, each.gpu_bytes] for each in assignments.plan({count}, ["default"])]))"""
     return json.loads(subprocess.check_output([sys.executable, "-c", script], env=standins(folder) | env))
 
 

@@ -11,15 +11,19 @@ from inferq.errors import InferqError
 from inferq.settings import Settings
 from inferq.specs import ModelSpec
 from inferq.storage.fast import FastStorage
-from inferq_worker.batching.batcher import Watchdog
+from inferq_worker.batching.watchdog import Watchdog
+from inferq_worker.fetching.fetcher import Fetcher
 from inferq_worker.host.assignments import Assignment
+from inferq_worker.inputs.images import Images
+from inferq_worker.inputs.tensors import PlainTensors
 from inferq_worker.serving.model_cache import ModelCache
 from inferq_worker.serving.open_device import open_device
+from inferq_worker.stages.isolation import Isolation
 from inferq_worker.stages.pipeline import Pipeline
+from inferq_worker.stages.stats import Stats
 from inferq_worker.uploads import uploader
 from inferq_worker.work.backlog import Backlog
 from inferq_worker.work.health import Health
-from inferq_worker.work.stats import Stats
 
 _STAGED_BYTES = 128 << 20
 _S3_PATIENCE = 5.0
@@ -43,7 +47,11 @@ class Context(Deployment):
         self.leases.is_idle = self.backlog.is_empty
         budget = settings.model_memory_bytes or min(assignment.memory_bytes, assignment.gpu_bytes or 1 << 62) // 2
         self.models = ModelCache(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watchdog)
-        self.pipeline = Pipeline(self, self.models, self.cores, self.watchdog, self.stats)
+        self.fetcher = Fetcher(settings, self.storage, self.cores)
+        self.images = Images(settings, self.cores, self.watchdog)
+        self.tensors = PlainTensors()
+        self.isolation = Isolation(self)
+        self.pipeline = Pipeline(self.models, self.isolation, self.stats)
         self.uploader = uploader.Uploader(self, assignment.threads)
         self.staged_inputs = Slots(lambda: _STAGED_BYTES)
         self.computing: dict[str, asyncio.Future[bytes | None]] = {}

@@ -27,7 +27,8 @@ from inferq_worker.intake.consumer import Consumer
 from inferq_worker.jobs.dispatch import Dispatcher
 from inferq_worker.jobs.flower_events import Events
 from inferq_worker.stages.isolation import hang_error
-from inferq_worker.work.delivery import Item
+from inferq_worker.work.backlog import Lane
+from inferq_worker.work.item import Item
 
 log = logging.getLogger("inferq_worker.main")
 
@@ -108,6 +109,7 @@ class Worker:
         seconds, items, busy = (now - then for now, then in zip(self._last, before, strict=True))
         health, problem = context.health.state() if self._health == "ok" else (self._health, None)
         return assignment.report(os.getpid()).but(
+            provider=context.models.provider,
             health=health,
             problem=problem,
             models=tuple(context.models.loaded),
@@ -141,7 +143,7 @@ class Worker:
         """Finishes the jobs that are moving, within the grace period, and hands back the rest."""
         dispatcher, deadline = self._dispatcher, time.monotonic() + self._settings.grace_seconds
         self._health, self._context.backlog.closed = "stopping", True
-        await dispatcher.cancel([delivery for delivery in dispatcher.tasks if delivery.bulk], 0)
+        await dispatcher.cancel([delivery for delivery in dispatcher.tasks if delivery.lane is Lane.BULK], 0)
         calm = time.monotonic() + 2
         while (
             dispatcher.tasks
@@ -160,14 +162,13 @@ class Worker:
             async with asyncio.timeout(HAND_BACK_SECONDS):
                 await self._report()
                 for items in overdue:
-                    if len(items) == 1 and items[0].id in items[0].delivery.requests:
-                        await dispatcher.end(items[0], hang_error(self._settings.job_seconds))
+                    alone = items[0] if len(items) == 1 and len(items[0].ids) == 1 else None
+                    if alone and alone.delivery.lane is Lane.JOBS:
+                        await dispatcher.outcomes.fail(alone, hang_error(self._settings.job_seconds))
                         continue
                     dispatcher.left_to_blame.update([item.delivery for item in items] or dispatcher.tasks)
-                    if len(items) == 1:
-                        await context.leases.check_lease(
-                            items[0].delivery.lease, items[0].delivery.part, alone=items[0].id
-                        )
+                    if alone:
+                        await context.leases.mark_alone(alone.delivery.lease, alone.id)
         await self._exit(HUNG, "hang")
 
     async def _exit(self, status: int, fate: Fate | None) -> NoReturn:

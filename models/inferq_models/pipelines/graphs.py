@@ -16,7 +16,7 @@ from inferq_models.faults import raise_if_memory
 from inferq_models.formats import onnxfile, signature
 from inferq_models.formats.declared import Declared
 from inferq_models.formats.files import inside, list_files
-from inferq_models.runtime.runner import Device, OnnxRunner, on_device
+from inferq_models.runtime.backend import Device, Runner
 
 SUFFIX = ".onnx"
 
@@ -39,7 +39,7 @@ class Graphs:
         self._weights = {name: dict(_external(each, home / name)) for name, each in self._outlines.items()}
         self._users = Counter(weight for each in self._weights.values() for weight in set(each.values()))
         self._shared: dict[_Weight, Any] = {}
-        self._loaded: dict[str, tuple[ModelSpec, OnnxRunner]] = {}
+        self._loaded: dict[str, tuple[ModelSpec, Runner]] = {}
         self._lock = threading.Lock()
 
     def find(self, name: str) -> str | None:
@@ -51,23 +51,23 @@ class Graphs:
         check_outputs(spec, outputs, 0)
         return runner.run(check_inputs(spec, inputs), outputs)
 
-    def _load(self, file: str) -> tuple[ModelSpec, OnnxRunner]:
+    def _load(self, file: str) -> tuple[ModelSpec, Runner]:
         with self._lock:
             if file not in self._loaded:
                 inputs, outputs = signature.read(self._outlines[file], Declared())
                 name = f"{file} of {self._owner.name}"
                 spec = ModelSpec(name=name, version=self._owner.version, inputs=inputs, outputs=outputs, entry=file)
                 shared = {key: self._hold(each) for key, each in self._weights[file].items() if self._users[each] > 1}
-                self._loaded[file] = spec, OnnxRunner(spec, self._home, self._device, shared)
+                self._loaded[file] = spec, self._device.backend.load(spec, self._home, self._device, shared)
             return self._loaded[file]
 
     def _hold(self, weight: _Weight) -> Any:
         if weight not in self._shared:
             try:
                 values = np.fromfile(weight.file, weight.dtype, math.prod(weight.shape), offset=weight.offset)
-                self._shared[weight] = on_device(values.reshape(weight.shape), self._device)
+                self._shared[weight] = self._device.backend.share(values.reshape(weight.shape))
             except Exception as error:
-                raise_if_memory(error, self._owner.name, self._device.provider)
+                raise_if_memory(error, self._owner.name, self._device.name)
                 raise
         return self._shared[weight]
 

@@ -23,7 +23,8 @@ from inferq_models.pipelines import configs, host
 from inferq_models.pipelines.exchange import InferenceRequest, InferenceResponse, Tensor, TritonError, as_bytes
 from inferq_models.pipelines.graphs import Graphs
 from inferq_models.pipelines.namespace import Namespace
-from inferq_models.runtime.runner import Device, reshape
+from inferq_models.runtime.backend import Device
+from inferq_models.runtime.runner import reshape
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Program:
         self.graphs = Graphs(spec, home, device)
         groups = self.config.instance_group
         self.instances: int = sum(max(each.count, 1) for each in groups) or 1
-        on_cpu = device.provider == "cpu" or (groups and all(each.kind == each.KIND_CPU for each in groups))
+        on_cpu = not device.is_accelerator or (groups and all(each.kind == each.KIND_CPU for each in groups))
         self.kind = "CPU" if on_cpu else "GPU"
 
 

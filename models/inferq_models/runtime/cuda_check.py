@@ -14,8 +14,9 @@ import onnx
 from inferq.errors import InferqError, WorkerFault
 from inferq.specs import ModelSpec, TensorSpec
 from inferq_models.faults import writing
+from inferq_models.runtime.backend import Device
 from inferq_models.runtime.ort import ort
-from inferq_models.runtime.runner import PROVIDERS, Device, OnnxRunner
+from inferq_models.runtime.runner import OnnxRunner
 
 _BLOCKING_SYNC = 4  # CU_CTX_SCHED_BLOCKING_SYNC
 _HEADER = '<ir_version: 9, opset_import: ["": 19]> canary (float[1,1,2,2] x) => (float[1,1,1,1] y)'
@@ -26,7 +27,7 @@ _CUDNN_AND_CUBLAS = "{ sum = Conv(x, x) y = MatMul(sum, sum) }"
 _NO_CODE = re.compile("no kernel image|invalid device function|named symbol not found")
 
 
-def check(device: Device, driver_cuda: tuple[int, int] | None) -> Callable[[], bool]:
+def check(device: Device) -> Callable[[], bool]:
     """Runs small models on the device, or raises with the cause and the remedy. Gives a function to ask again."""
     runners: list[OnnxRunner] = []
 
@@ -38,13 +39,13 @@ def check(device: Device, driver_cuda: tuple[int, int] | None) -> Callable[[], b
 
     _sleep_while_waiting()
     # TensorRT would run all with kernels of its own, but it leaves the operators that it lacks to ONNX Runtime's.
-    for graph, on in (_OWN_KERNELS, replace(device, provider="cuda")), (_CUDNN_AND_CUBLAS, device):
+    for graph, on in (_OWN_KERNELS, replace(device, name="cuda")), (_CUDNN_AND_CUBLAS, device):
         try:
             runners.append(_load(graph, on))
             if not _is_right(runners[-1]):
                 raise InferqError("model_failed", "A test model gave a wrong result. Check the GPU with nvidia-smi.")
         except InferqError as error:
-            cause = _cause(error, on, driver_cuda) or error.message
+            cause = _cause(error, on) or error.message
             raise InferqError("unavailable", f"CUDA does not work here. {cause} To use no GPU, pass --cpu.") from None
     return works
 
@@ -69,7 +70,7 @@ def _sleep_while_waiting() -> None:
         driver.cuDevicePrimaryCtxSetFlags_v2(0, _BLOCKING_SYNC)
 
 
-def _cause(error: InferqError, device: Device, driver_cuda: tuple[int, int] | None) -> str | None:
+def _cause(error: InferqError, device: Device) -> str | None:
     if isinstance(error, WorkerFault):
         return None
     if found := _NO_CODE.search(error.message):
@@ -78,12 +79,10 @@ def _cause(error: InferqError, device: Device, driver_cuda: tuple[int, int] | No
             "Install one built for the compute capability that `nvidia-smi --query-gpu=compute_cap --format=csv` "
             "shows, or choose another GPU with --gpus."
         )
-    if PROVIDERS[device.provider] not in ort.get_available_providers():
-        return (
-            f"This ONNX Runtime has no {PROVIDERS[device.provider]}. Uninstall onnxruntime, then install inferq[gpu]."
-        )
+    if device.backend.provider not in ort.get_available_providers():
+        return f"This ONNX Runtime has no {device.backend.provider}. Uninstall onnxruntime, then install inferq[gpu]."
     major = int(ort.cuda_version.partition(".")[0])
-    if driver_cuda and driver_cuda[0] < major:
+    if (driver_cuda := device.driver_cuda) and driver_cuda[0] < major:
         return (
             f"ONNX Runtime {ort.__version__} needs CUDA {major}, and the driver supports CUDA {driver_cuda[0]}. "
             "Upgrade the NVIDIA driver."
@@ -97,4 +96,4 @@ def _cause(error: InferqError, device: Device, driver_cuda: tuple[int, int] | No
             ctypes.CDLL(library)
         except OSError:
             return f"{library} does not load. {remedy}"
-    return "TensorRT may be missing. Install it, or leave out --tensorrt." if device.provider == "tensorrt" else None
+    return "TensorRT may be missing. Install it, or leave out --tensorrt." if device.name == "tensorrt" else None

@@ -6,6 +6,7 @@ On a CPU, ONNX Runtime refuses one that is out of range. On a GPU it would read 
 from pathlib import Path
 
 from inferq.tensors import Tensors
+from inferq_models.formats import onnxfile
 
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -14,8 +15,6 @@ class Lookups:
     """Covers the inputs that reach a table as they are, or only reshaped or cast."""
 
     def __init__(self, graph: Path) -> None:
-        from inferq_models.formats import onnxfile  # It needs onnx, which a CPU worker can do without.
-
         outline = onnxfile.outline(graph).graph
         tables = {each.name: each.dims for each in outline.initializer}
         origins = {each.name: each.name for each in outline.input}

@@ -1,23 +1,32 @@
 """Finds out whether this CPU's products with int8 weights overflow, as on x86 without VNNI."""
 
+import mmap
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from inferq_models.runtime.ort import ort
 
-# y = MatMulInteger(a, b), serialised, since a CPU worker starts sooner without importing onnx.
-_PRODUCT = bytes.fromhex(
-    "08093a640a1a0a01610a0162120179220d4d61744d756c496e74656765723a001201675a150a016112100a0e0802120a0a0312014e0a"
-    "0312014b5a150a016212100a0e0803120a0a0312014b0a0312014e62150a017912100a0e0806120a0a0312014e0a0312014e42040a00"
-    "1013"
-)
+_QUANTISED = (b"Integer", b"QLinear", b"Quantize", b"QGemm", b"QAttention", b"NBits")  # parts of operators' names
+_PRODUCT = """<ir_version: 9, opset_import: ["": 19]>
+    probe (uint8[8,64] a, int8[64,8] b) => (int32[8,8] y) { y = MatMulInteger(a, b) }"""
+
+
+def would_overflow(graph: Path) -> bool:
+    """The probe needs onnx, which a CPU worker starts sooner without, so it runs only for a graph that may be int8."""
+    with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return any(data.find(name) >= 0 for name in _QUANTISED) and _overflows()
 
 
 @cache
-def overflows() -> bool:
+def _overflows() -> bool:
+    import onnx
+
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    session = ort.InferenceSession(_PRODUCT, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(
+        onnx.parser.parse_model(_PRODUCT).SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
     (product,) = session.run(None, {"a": np.full((8, 64), 255, np.uint8), "b": np.full((64, 8), 127, np.int8)})
     return bool((product != 64 * 255 * 127).any())

@@ -14,8 +14,9 @@ from inferq.errors import InferqError
 from inferq.specs import ModelSpec
 from inferq.tensors import DTYPES, Tensors
 from inferq_models.embedding import PIXELS
+from inferq_models.runtime.backend import Device
 from inferq_models.runtime.ort import ort
-from inferq_models.runtime.runner import Device, OnnxRunner
+from inferq_models.runtime.runner import OnnxRunner
 
 _WARMED_SECONDS = 4.0  # of the trial's CPU time for one batch, which is about what the batcher will ask of a GPU
 
@@ -52,7 +53,7 @@ def front_graph(spec: ModelSpec) -> onnx.ModelProto:
     return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
 
 
-class FeedingRunner(OnnxRunner):
+class PixelRunner(OnnxRunner):
     """Besides the model's own inputs, `run` takes a batch of pictures under the name PIXELS."""
 
     takes_pixels = True
@@ -86,7 +87,7 @@ class FeedingRunner(OnnxRunner):
             buffer = self._spare[size].pop()
         except IndexError:
             dtype = DTYPES[self._input.datatype].type
-            buffer = ort.OrtValue.ortvalue_from_shape_and_type((size, *self._shape), dtype, self.device.memory)
+            buffer = ort.OrtValue.ortvalue_from_shape_and_type((size, *self._shape), dtype, self.device.backend.memory)
         front, main = self._front.io_binding(), self._session.io_binding()
         front.bind_cpu_input(PIXELS, np.ascontiguousarray(pixels))
         front.bind_ortvalue_output(self._input.name, buffer)

@@ -1,4 +1,4 @@
-"""`python -m inferq_models.upload.__main__ JOB.json`: from an upload's staged files to checked versions.
+"""`python -m inferq_models.upload JOB.json`: from an upload's staged files to checked versions.
 
 It runs in a process of its own, so that a model that crashes ONNX Runtime or fills the memory takes no worker with it.
 """
@@ -20,7 +20,7 @@ from inferq_models.faults import writing
 from inferq_models.formats.declared import Candidate, Prepared
 from inferq_models.formats.files import list_files, place, read_json, refuse, too_large
 from inferq_models.pipelines.python import forbidden
-from inferq_models.runtime.runner import Device
+from inferq_models.runtime.backend import Device
 from inferq_models.upload import gather, pooling, precision, recognise
 from inferq_models.upload.assemble import assemble, with_options
 from inferq_models.upload.pipeline_assemble import assemble as assemble_pipeline

@@ -12,12 +12,14 @@ from inferq.specs import EmbeddingSpec, FileSpec, ModelSpec, Shape, check_name
 from inferq.storage.layout import CONFIG, SPEC, TOMBSTONE
 from inferq.tensors import Tensors, show_shape
 from inferq.uploads import PREPROCESS_FILE, UploadOptions
+from inferq_models import samples
 from inferq_models.embedding import embedding_shape, extract
 from inferq_models.formats import hf_processor, onnxfile, signature, triton_config
 from inferq_models.formats.declared import ENTRY, Candidate, Declared, Parameters
 from inferq_models.formats.files import inside, place, refuse
-from inferq_models.runtime.runner import Device, OnnxRunner
-from inferq_models.upload import samples, trial
+from inferq_models.runtime.backend import Device
+from inferq_models.runtime.runner import OnnxRunner
+from inferq_models.upload import trial
 
 IMAGE_BATCH = 64
 _RESERVED = (ENTRY, CONFIG, PREPROCESS_FILE, SPEC, TOMBSTONE)

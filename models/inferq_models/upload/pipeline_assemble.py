@@ -15,6 +15,7 @@ from inferq.specs import BESIDE, ImageInput, ModelSpec, Step, TensorSpec, check_
 from inferq.storage.layout import CONFIG
 from inferq.tensors import Tensors, fits
 from inferq.uploads import PREPROCESS_FILE, UploadOptions
+from inferq_models import samples
 from inferq_models.formats import hf_processor, onnxfile, signature, triton_config
 from inferq_models.formats.declared import Declared, Parameters
 from inferq_models.formats.files import list_files, place, read_json, refuse
@@ -22,7 +23,7 @@ from inferq_models.pipelines import configs, graphs
 from inferq_models.pipelines.ensemble import Ensemble
 from inferq_models.pipelines.python import Instance
 from inferq_models.upload import assemble as common
-from inferq_models.upload import samples, trial
+from inferq_models.upload import trial
 from inferq_models.upload.pipeline_candidate import PipelineCandidate
 from inferq_models.upload.rehearsal import Rehearsal
 

@@ -17,7 +17,8 @@ from inferq_models.builders.graph import CONTRIB
 from inferq_models.formats import weights
 from inferq_models.formats.declared import ENTRY
 from inferq_models.formats.files import refuse
-from inferq_models.runtime.runner import Device, OnnxRunner
+from inferq_models.runtime.backend import Device
+from inferq_models.runtime.runner import OnnxRunner
 
 _STRENGTH = 0.5
 """The share of a channel's excess that moves from the activations to the weights."""

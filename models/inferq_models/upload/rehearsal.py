@@ -14,7 +14,8 @@ from inferq_models.formats.declared import Candidate
 from inferq_models.formats.files import list_files, place, refuse
 from inferq_models.pipelines.ensemble import Ensemble
 from inferq_models.pipelines.python import Instance, MissingLibrary, Program, Request
-from inferq_models.runtime.runner import Device, OnnxRunner
+from inferq_models.runtime.backend import Device
+from inferq_models.runtime.runner import OnnxRunner
 from inferq_models.upload import pipeline_candidate
 
 

@@ -1,27 +1,48 @@
-"""Waits out a service that is unavailable."""
+"""Tries a call again after faults that may pass."""
 
 import asyncio
 import logging
+import math
+import random
 import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
-from inferq.errors import InferqError
+from inferq.errors import TransientError
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+_WARNING_SECONDS = 10
 
+
+@dataclass
 class Backoff:
-    """A call is tried for `patience` seconds, with pauses that double from `step` to `longest`."""
+    """Pauses grow by `factor` from `first` to `longest`, until the `tries` or the `seconds` are used up."""
 
-    def __init__(self, patience: float, step: float, longest: float) -> None:
-        self._patience, self._step, self._longest = patience, step, longest
-        self._warned = 0.0
+    first: float
+    longest: float = math.inf
+    factor: float = 2
+    tries: float = math.inf
+    seconds: float = math.inf
+    _warned_at: float = 0
 
-    async def pause(self, error: InferqError, started: float, tries: int) -> None:
-        """Raises `error` if there is no time for another try. The second try follows the first at once."""
-        now, delay = time.monotonic(), min(self._step * (2 ** min(tries - 1, 16) - 1), self._longest)
-        if now + delay - started >= self._patience:
-            raise error from None
-        if now - max(started, self._warned) > 10:
-            self._warned = now
-            log.warning("%s Trying on.", error)
-        await asyncio.sleep(delay)
+    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        started, tries = time.monotonic(), 0
+        while True:
+            tries += 1
+            try:
+                return await attempt()
+            except TransientError as error:
+                usual = random.uniform(0.75, 1.25) * self.first * self.factor ** min(tries - 1, 20)
+                now, pause = time.monotonic(), min(error.wait or usual, self.longest)
+                if tries >= self.tries:
+                    raise error.adding(f"Tried {tries} time(s).") from None
+                if now + pause - started >= self.seconds:
+                    raise error.adding(f"There is no time to wait {pause:.1f} s.") if error.wait else error from None
+                if now - max(started, self._warned_at) > _WARNING_SECONDS:
+                    self._warned_at = now
+                    log.warning("%s Trying on.", error)
+            await asyncio.sleep(pause)

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import hashlib
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,7 +101,7 @@ class RedisConnection:
         """The commands that the next script makes sure of before it does anything."""
         # A master that Sentinel watches can be replaced at any time, so there a replica is a must.
         self._needs_replica = self._has_replica = (settings.redis_url or "").startswith("sentinel://")
-        self._backoff = Backoff(patience, 0.02, 0.5)
+        self._backoff = Backoff(0.005, 0.5, seconds=patience)
 
     async def do(self, *command: object) -> Any:
         return await self._retrying(lambda: self.client.execute_command(*command))  # type: ignore[no-untyped-call]
@@ -139,40 +138,34 @@ class RedisConnection:
         self.unchecked_rights = ()
         return answer
 
-    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        started, tries, task = time.monotonic(), 0, asyncio.current_task()
+    async def _retrying(self, command: Callable[[], Awaitable[T]]) -> T:
+        task = asyncio.current_task()
         cancels = task.cancelling() if task else 0
-        while True:
+
+        async def attempt() -> T:
             try:
                 async with asyncio.timeout(SOCKET_SECONDS):
-                    answer = await attempt()
-                if task and task.cancelling() > cancels:  # Asking a sentinel still can.
-                    raise asyncio.CancelledError
-                return answer
-            except exceptions.NoPermissionError as error:
-                raise self._forbidden(error) from None
-            except exceptions.AuthenticationError as error:
-                raise self._unavailable(error) from None
-            except (*_PASSING, exceptions.ResponseError) as error:
-                if "ACL failure in script" in str(error):
-                    raise self._forbidden(error) from None
-                if not isinstance(error, _PASSING) and not any(reply in str(error) for reply in _PASSING_REPLIES):
-                    raise self._unavailable(error) from None
-                if isinstance(error, exceptions.ResponseError):
+                    answer = await command()
+            except (exceptions.RedisError, OSError) as cause:
+                error = self._explained(cause)
+                if isinstance(error, Unavailable) and isinstance(cause, exceptions.ResponseError):
                     await self.client.connection_pool.disconnect(inuse_connections=False)
-                await self._backoff.pause(self._unavailable(error), started, tries := tries + 1)
+                raise error from None
+            if task and task.cancelling() > cancels:  # Asking a sentinel can swallow a cancellation.
+                raise asyncio.CancelledError
+            return answer
 
-    @property
-    def _where(self) -> str:
-        return ";".join(map(redact, (self.settings.redis_url or "").split(";")))
+        return await self._backoff.retry(attempt)
 
-    def _unavailable(self, cause: Exception) -> InferqError:
-        return Unavailable(f"Redis at {self._where} is unavailable: {str(cause).rstrip('.') or 'no answer'}.")
-
-    def _forbidden(self, cause: Exception) -> InferqError:
-        return InferqError(
-            "forbidden", f"Redis at {self._where} refuses: {str(cause).strip()}. Give the user the rights {RIGHTS}"
-        )
+    def _explained(self, cause: Exception) -> InferqError:
+        where, text = ";".join(map(redact, (self.settings.redis_url or "").split(";"))), str(cause).strip()
+        if isinstance(cause, exceptions.NoPermissionError) or "ACL failure in script" in text:
+            return InferqError("forbidden", f"Redis at {where} refuses: {text}. Give the user the rights {RIGHTS}")
+        message = f"Redis at {where} is unavailable: {text.rstrip('.') or 'no answer'}."
+        passing = isinstance(cause, _PASSING) or any(reply in text for reply in _PASSING_REPLIES)
+        if passing and not isinstance(cause, exceptions.AuthenticationError):
+            return Unavailable(message)
+        return InferqError("unavailable", message)
 
     async def close(self) -> None:
         await self.client.aclose()

@@ -48,8 +48,8 @@ class JobStore:
         return found
 
     async def cancel(self, ids: Sequence[str]) -> None:
-        state, head = records.final_head(InferqError("cancelled", "The job was cancelled."), finished_at=time.time())
-        ending = {"state": state, "ids": ids, "heads": [head] * len(ids)}
+        state, heads = records.final_heads(InferqError("cancelled", "The job was cancelled."), finished_at=time.time())
+        ending = {"state": state, "ids": ids, "heads": heads * len(ids)}
         await self._redis.run("cancel", durable=True, ending=ending, seconds=self._seconds)
 
     async def _forget(self, ids: list[str]) -> list[bool]:

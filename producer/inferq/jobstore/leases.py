@@ -92,9 +92,7 @@ class Leases:
         """Ends a write, jobs (answering whether any counted) or a lease, given by name or Deferral, or notes a wait."""
         self.is_idle: Callable[[], bool] = lambda: False
         """Whether the worker has nothing in hand, so that the next message had best be its own."""
-        self._checks: Coalescer[dict[str, str | None], int] = Coalescer(
-            lambda asked: redis.run("check_lease", asked=asked)
-        )
+        self._checks: Coalescer[tuple[str, str], int] = Coalescer(lambda asked: redis.run("check_lease", asked=asked))
 
     async def _finish(self, items: list[KeyWrite | Ending | Wait | Deferral | str]) -> list[bool]:
         closed = await self._redis.run(
@@ -110,9 +108,13 @@ class Leases:
         counts = iter(closed)
         return [not isinstance(item, Ending) or bool(next(counts)) for item in items]
 
-    async def check_lease(self, lease: str, work: str, alone: str | None = None) -> bool:
-        """Whether the lease stands and the job or part `work` is open. `alone` names what now runs by itself."""
-        return bool(await self._checks({"lease": lease, "work": work, "alone": alone}))
+    async def check_lease(self, lease: str, work: str) -> bool:
+        """Whether the lease stands and the job or part `work` is open."""
+        return bool(await self._checks((lease, work)))
+
+    async def mark_alone(self, lease: str, item: str) -> None:
+        """Notes that an item now runs by itself or, with an empty name, that none does."""
+        await self._redis.run("mark_alone", lease=lease, item=item)
 
     async def heartbeat(self, report: WorkerReport, leases: Sequence[str]) -> tuple[bool, list[str]]:
         """Answers whether Redis is short of memory, and which of the leases are lost."""

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
@@ -19,12 +19,28 @@ from inferq.jobstore import keys
 from inferq.jobstore.connection import RedisConnection
 from inferq.jobstore.jobs import JobStore
 
-Listener = Callable[[str, bytes | None], None]
-"""Is told a job's id and its final record, or None if it has no record."""
-
 _REREAD_SECONDS = 2.0
 _REREAD_RATE = 2000
 _MOST_UNHEARD = 10_000
+
+
+class Endings:
+    """The jobs that have ended since `next` last answered: each id with its final record, or None if it has none."""
+
+    def __init__(self) -> None:
+        self._ended: list[tuple[str, bytes | None]] = []
+        self._news = asyncio.Event()
+
+    def add(self, job_id: str, record: bytes | None) -> None:
+        self._ended.append((job_id, record))
+        self._news.set()
+
+    async def next(self) -> list[tuple[str, bytes | None]]:
+        """Waits until there is at least one."""
+        await self._news.wait()
+        self._news.clear()
+        ended, self._ended = self._ended, []
+        return ended
 
 
 class Watcher:
@@ -33,7 +49,7 @@ class Watcher:
         self._jobs = jobs
         self._prefix = own_prefix
         self._own = keys.NEWS + own_prefix
-        self._listeners: dict[str, tuple[Listener, ...]] = {}
+        self._listeners: dict[str, tuple[Endings, ...]] = {}
         self._channels: Counter[str] = Counter({self._own: 1})
         self._subscribed: set[str] = set()
         self._unread: dict[str, None] = {}
@@ -44,8 +60,9 @@ class Watcher:
         self._tasks: list[asyncio.Task[None]] = []
 
     @contextlib.contextmanager
-    def watching(self, ids: Sequence[str], listener: Listener) -> Iterator[None]:
-        """Calls `listener` at most once for each of the jobs, while the block lasts."""
+    def watching(self, ids: Sequence[str]) -> Iterator[Endings]:
+        """Tells of each of the jobs at most once, while the block lasts."""
+        listener = Endings()
         if not self._tasks:
             self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._read())]
         foreign = [keys.NEWS + each for each in {each[:8] for each in ids} if each != self._prefix]
@@ -57,7 +74,7 @@ class Watcher:
         if not self._unheard.issuperset(ids):
             self._reread(each for each in ids if each not in self._unheard)
         try:
-            yield
+            yield listener
         finally:
             if foreign:
                 self._channels -= Counter(foreign)
@@ -93,7 +110,7 @@ class Watcher:
     def _tell(self, job_id: str, raw: bytes | None) -> None:
         self._unheard.discard(job_id)
         for listener in self._listeners.pop(job_id, ()):
-            listener(job_id, raw)
+            listener.add(job_id, raw)
 
     async def _follow_channels(self) -> None:
         if self._pubsub is None or self._channels.keys() == self._subscribed:

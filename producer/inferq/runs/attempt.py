@@ -10,9 +10,9 @@ from typing import IO
 from inferq import messages
 from inferq.deployment import Deployment
 from inferq.policy import Policy
-from inferq.runs import packer, resume, temporary
+from inferq.runs import packer, passwords, resume, temporary
 from inferq.runs.input.sources import Sources
-from inferq.runs.output import failures, inventory, part_files, passwords
+from inferq.runs.output import failures, inventory, part_files
 from inferq.runs.output.folder import Folder, LocalFolder, Staging, check_writable
 from inferq.runs.output.mirror import Mirror
 from inferq.runs.output.parts import Checkpoint

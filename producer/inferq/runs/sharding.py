@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from inferq.runs import passwords
 from inferq.runs.input.rows import Chunk, InputRow, join
-from inferq.runs.output import parts, passwords
+from inferq.runs.output import parts
 from inferq.runs.output.state import Finished, RunFile
 from inferq.specs import ModelSpec, Shape
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import threading
-import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from inferq.concurrency.backoff import Backoff
-from inferq.errors import Unavailable
 from inferq.settings import Settings
 from inferq.storage.failures import Missing, Superseded, failure
 from inferq.storage.layout import split_uri
@@ -42,7 +40,7 @@ class Storage:
 
     def __init__(self, settings: Settings, patience: float) -> None:
         self.settings = settings
-        self._backoff = Backoff(patience, 0.05, 2)
+        self._backoff = Backoff(0.02, 2, seconds=patience)
         self._threads = ThreadPoolExecutor(_THREADS, "s3")
         self._lock = threading.RLock()
         self._session: boto3.Session | None = None
@@ -244,12 +242,7 @@ class Storage:
                 code = answer.get("Error", {}).get("Code", "")
                 raise failure(uri, status, code, str(error), self.settings.bucket) from None
 
-        started, tries = time.monotonic(), 0
-        while True:
-            try:
-                return await asyncio.get_running_loop().run_in_executor(self._threads, attempt)
-            except Unavailable as error:
-                await self._backoff.pause(error, started, tries := tries + 1)
+        return await self._backoff.retry(lambda: asyncio.get_running_loop().run_in_executor(self._threads, attempt))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -8,40 +8,21 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from inferq.concurrency.coalescer import settle
-from inferq_worker.work.delivery import Item
+from inferq_worker.batching.watchdog import Watchdog
+from inferq_worker.work.backlog import Lane
+from inferq_worker.work.item import Item
 
 P = TypeVar("P")
 R = TypeVar("R")
 
 _INLINE_SECONDS = 0.0002
 _FIRST_REGROW_SECONDS, _LAST_REGROW_SECONDS = 1.0, 300.0
-
-
-class Watchdog:
-    """Knows what each thread is in the middle of, and since when."""
-
-    def __init__(self) -> None:
-        self._running: dict[int, tuple[float, Sequence[Item]]] = {}
-
-    @contextlib.contextmanager
-    def running(self, items: Sequence[Item]) -> Iterator[None]:
-        thread = threading.get_ident()
-        self._running[thread] = time.monotonic(), items
-        try:
-            yield
-        finally:
-            del self._running[thread]
-
-    def overdue(self, seconds: float) -> list[Sequence[Item]]:
-        late = [items for since, items in list(self._running.values()) if time.monotonic() - since > seconds]
-        # A Python model's calls run in the name of one item of its batch, which is no more to blame than the others.
-        return [items for items in late if not items or not any({*items} < {*other} for other in late)]
 
 
 @dataclass(frozen=True)
@@ -76,15 +57,15 @@ class Batcher(Generic[P, R]):
     """`work` gets the payloads of a batch and answers for each; an exception in place of an answer fails one item.
 
     If `work` itself raises, the batch is halved until the guilty item is alone. With `together=False` a thread
-    still takes a batch at a time, which saves wake-ups, but gives `work` one payload per call. Each thread spends its
-    life inside a `within()` of its own.
+    still takes a batch at a time, which saves wake-ups, but gives `work` one payload per call, and leaves it to book
+    its own time. Each thread spends its life inside a `within()` of its own.
     """
 
     def __init__(
         self,
         stage: str,
         work: Callable[[list[P]], Sequence[R | Exception]],
-        shape: BatchPolicy,
+        policy: BatchPolicy,
         watchdog: Watchdog,
         *,
         together: bool = True,
@@ -96,11 +77,11 @@ class Batcher(Generic[P, R]):
         self._together = together
         self._loop = asyncio.get_running_loop()
         self._changed = threading.Condition(threading.Lock())
-        self._queues: tuple[dict[Hashable, deque[_Entry[P, R]]], ...] = ({}, {})
+        self._queues: dict[Lane, dict[Hashable, deque[_Entry[P, R]]]] = {lane: {} for lane in Lane}
         self._signalled = self._closed = False
-        self._most_rows = shape.rows
+        self._most_rows = policy.rows
         self._regrow_at, self._regrow_seconds = -math.inf, _FIRST_REGROW_SECONDS
-        self.shape = shape
+        self.policy = policy
         self.row_seconds: float | None = None
         self.busy_seconds = 0.0
         self.batch_sizes: Counter[int] = Counter()
@@ -109,21 +90,21 @@ class Batcher(Generic[P, R]):
             with within():
                 self._serve()
 
-        for _ in range(shape.threads):
+        for _ in range(policy.threads):
             threading.Thread(target=live, name=stage, daemon=True).start()
 
     @property
     def rows(self) -> int:
         """The size of batch that it now aims for."""
-        rows = max(1, int(self.shape.seconds / (self.row_seconds or self.shape.seconds)))
-        return min(self._most_rows, 1 << round(math.log2(rows)) if self.shape.padded else rows)
+        rows = max(1, int(self.policy.seconds / (self.row_seconds or self.policy.seconds)))
+        return min(self._most_rows, 1 << round(math.log2(rows)) if self.policy.padded else rows)
 
     def submit(self, item: Item, payload: P, key: Hashable = None, rows: int = 1) -> asyncio.Future[R]:
         """Only items with equal `key` share a batch."""
         future: asyncio.Future[R] = self._loop.create_future()
         entry = _Entry(item, payload, rows, future, time.monotonic())
         with self._changed:
-            self._queues[item.delivery.bulk].setdefault(key, deque()).append(entry)
+            self._queues[item.delivery.lane].setdefault(key, deque()).append(entry)
         if not self._signalled:
             # Threads are woken once this turn of the loop is over, when all that arrived together is queued.
             self._signalled = True
@@ -140,8 +121,8 @@ class Batcher(Generic[P, R]):
             _answer(batch, self._run(batch))
 
     def _fits_inline(self) -> bool:
-        jobs = self._queues[0]
-        if not self.shape.may_run_inline or self.row_seconds is None or len(jobs) != 1:
+        jobs = self._queues[Lane.JOBS]
+        if not self.policy.may_run_inline or self.row_seconds is None or len(jobs) != 1:
             return False
         (queue,) = jobs.values()
         most = _INLINE_SECONDS / self.row_seconds
@@ -155,7 +136,7 @@ class Batcher(Generic[P, R]):
     def _serve(self) -> None:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
-                os.nice(10 * self.shape.low_priority)  # On Linux this is the thread's own.
+                os.nice(10 * self.policy.low_priority)  # On Linux this is the thread's own.
                 Path("/proc/thread-self/comm").write_text(self._stage)  # for top and profilers
         while (batch := self._next()) is not None:
             answers = self._run(batch) if self._together and batch else self._run_each(batch)
@@ -165,7 +146,7 @@ class Batcher(Generic[P, R]):
     def _next(self) -> list[_Entry[P, R]] | None:
         with self._changed:
             while not self._closed:
-                if not any(self._queues):
+                if not self._waiting():
                     self._changed.wait()
                 elif (wait := self._time_to_fill()) > 0:
                     self._changed.wait(wait)
@@ -173,21 +154,25 @@ class Batcher(Generic[P, R]):
                     return self._take()
         return None
 
+    def _waiting(self) -> dict[Hashable, deque[_Entry[P, R]]]:
+        """The queues of the lane whose turn it is."""
+        return self._queues[Lane.JOBS] or self._queues[Lane.BULK]
+
     def _time_to_fill(self) -> float:
         """How much longer the only batch may wait for more rows."""
-        if not self.shape.delay:
+        if not self.policy.delay:
             return 0
-        queue, *others = (self._queues[0] or self._queues[1]).values()
+        queue, *others = self._waiting().values()
         if others or len(queue) >= self._most_rows or sum(entry.rows for entry in queue) >= self._most_rows:
             return 0
-        return queue[0].since + self.shape.delay - time.monotonic()
+        return queue[0].since + self.policy.delay - time.monotonic()
 
     def _take(self) -> list[_Entry[P, R]]:
         """The next batch. The lock is held, and something waits."""
-        queues = self._queues[0] or self._queues[1]
+        queues = self._waiting()
         key, queue = next(iter(queues.items()))
-        most = self.rows if self._together else min(self.rows, -(-len(queue) // self.shape.threads))
-        if self.shape.delay and len(queue) < self._most_rows and len(queues) == 1:
+        most = self.rows if self._together else min(self.rows, -(-len(queue) // self.policy.threads))
+        if self.policy.delay and len(queue) < self._most_rows and len(queues) == 1:
             most = self._most_rows
         batch: list[_Entry[P, R]] = []
         rows = 0
@@ -198,18 +183,18 @@ class Batcher(Generic[P, R]):
         del queues[key]
         if queue:
             queues[key] = queue
-        if any(self._queues):
+        if self._waiting():
             self._changed.notify()
         return batch
 
     def _run_each(self, batch: list[_Entry[P, R]]) -> list[R | Exception]:
         """Puts the rest of the batch back for other threads if it turns out slow."""
         answers: list[R | Exception] = []
-        deadline = time.monotonic() + self.shape.seconds
+        deadline = time.monotonic() + self.policy.seconds
         for entry in batch:
             if answers and time.monotonic() > deadline:
                 with self._changed:
-                    queue = self._queues[entry.item.delivery.bulk].setdefault(None, deque())
+                    queue = self._queues[entry.item.delivery.lane].setdefault(None, deque())
                     queue.extendleft(reversed(batch[len(answers) :]))
                     self._changed.notify()
                 del batch[len(answers) :]
@@ -229,17 +214,17 @@ class Batcher(Generic[P, R]):
             if not any(isinstance(answer, Exception) for answer in answers):
                 self._shrink(rows // 2)
             return answers
-        if self._most_rows < self.shape.rows and time.monotonic() > self._regrow_at:
-            self._most_rows = min(2 * self._most_rows, self.shape.rows)
+        if self._most_rows < self.policy.rows and time.monotonic() > self._regrow_at:
+            self._most_rows = min(2 * self._most_rows, self.policy.rows)
         seconds = time.perf_counter() - started
         each = seconds / max(rows, 1)
         self.row_seconds = each if self.row_seconds is None else 0.75 * self.row_seconds + 0.25 * each
         self.busy_seconds += seconds
         if self._together:
             self.batch_sizes[rows] += 1
-        for entry in batch:
-            entry.item.spent(self._stage, each * entry.rows)
-            entry.item.batch_size = rows
+            for entry in batch:
+                entry.item.spent(self._stage, each * entry.rows)
+                entry.item.batch_size = rows
         return answers
 
     def _shrink(self, rows: int) -> None:

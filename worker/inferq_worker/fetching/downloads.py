@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import os
-import random
 import socket
 import ssl
 import time
@@ -16,10 +15,12 @@ import aiohttp
 from aiohttp.abc import AbstractResolver
 from yarl import URL
 
+from inferq.concurrency.backoff import Backoff
 from inferq.display import printable, redact, size
 from inferq.errors import InferqError, WorkerFault
 from inferq.policy import Policy
 from inferq.settings import Settings
+from inferq_worker.work.errors import OriginFault
 
 _HEADERS = {"User-Agent": "inferq", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -35,19 +36,6 @@ class Sink(Protocol):
     def write(self, chunk: bytes) -> None: ...
 
     def clear(self) -> None: ...
-
-
-class OriginFault(InferqError):
-    """An origin's fault that another try may not meet. `wait` is what it asked for, along with its `status`."""
-
-    status: int | None = None
-    wait: float | None = None
-    jobs_wait = False
-    """Whether a job waits it out, as a bulk row always does."""
-
-    def adding(self, words: str) -> "OriginFault":
-        self.message = f"{self.message} {words}"
-        return self
 
 
 def too_large(name: str, limit: int) -> InferqError:
@@ -79,6 +67,7 @@ class Downloader:
         self._settings = settings
         self._policy = policy
         self._resolver = resolver
+        self._backoff = Backoff(0.25, factor=3, tries=settings.download_tries, seconds=settings.download_seconds)
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
     def session_for(self, url: URL) -> aiohttp.ClientSession:
@@ -107,21 +96,19 @@ class Downloader:
 
     async def download(self, url: URL, name: str, sink: Sink, on_fault: Callable[[OriginFault], None]) -> None:
         """Fills `sink`, trying again after faults that may pass, all within the time limit."""
-        settings, deadline = self._settings, time.monotonic() + self._settings.download_seconds
+        settings = self._settings
+
+        async def attempt() -> None:
+            sink.clear()
+            try:
+                await self._follow(url, name, sink)
+            except OriginFault as fault:
+                on_fault(fault)
+                raise
+
         try:
             async with asyncio.timeout(settings.download_seconds):
-                for tries in range(1, settings.download_tries + 1):
-                    try:
-                        return await self._follow(url, name, sink)
-                    except OriginFault as fault:
-                        on_fault(fault)
-                        wait = fault.wait or random.uniform(0.75, 1.25) * 0.25 * 3 ** (tries - 1)
-                        if tries == settings.download_tries:
-                            raise fault.adding(f"Tried {tries} time(s).") from None
-                        if time.monotonic() + wait > deadline:
-                            raise fault.adding(f"There is no time to wait {wait:.1f} s.") from None
-                    sink.clear()
-                    await asyncio.sleep(wait)
+                await self._backoff.retry(attempt)
         except TimeoutError:
             what = f"had sent only {size(sink.size)}" if sink.size else "had not answered"
             late = OriginFault(

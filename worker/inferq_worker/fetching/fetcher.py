@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from aiohttp.abc import AbstractResolver
 
@@ -21,10 +22,12 @@ from inferq.policy import Policy, path_of
 from inferq.settings import Settings
 from inferq.storage.layout import split_uri
 from inferq.storage.s3 import Storage
-from inferq_worker.fetching.downloads import OWN_ERRORS, Downloader, OriginFault, as_given, denied, too_large
+from inferq_worker.fetching.downloads import OWN_ERRORS, Downloader, as_given, denied, too_large
 from inferq_worker.fetching.hosts import Host
 from inferq_worker.fetching.spool import Spool
-from inferq_worker.work.delivery import Item
+from inferq_worker.work.backlog import Lane
+from inferq_worker.work.errors import OriginFault
+from inferq_worker.work.item import Item
 
 _SLOW_SECONDS = 0.5
 _REMEMBERED_SECONDS = 60
@@ -44,6 +47,13 @@ class ImageBytes:
             return hashlib.sha256(self.read()).hexdigest()
 
         return digest() if self.small else await asyncio.to_thread(digest)
+
+
+class ImageLocation(NamedTuple):
+    """An image at an http(s), s3 or file URI. One that a client `staged` has that name, and needs no permission."""
+
+    uri: str
+    staged: str | None = None
 
 
 class _Turn:
@@ -72,19 +82,21 @@ class Fetcher:
         self._storage = storage
         self._policy = Policy(settings.fetch_allow)
         self._hosts: dict[str, Host] = {}
-        self._slots = {bulk: Slots(lambda: max(192, 96 * cores)) for bulk in (False, True)}
+        self._slots = {lane: Slots(lambda: max(192, 96 * cores)) for lane in Lane}
         self.downloader = Downloader(settings, self._policy, resolver)
 
     @contextlib.asynccontextmanager
-    async def open(
-        self, location: str, item: Item | None = None, staged: str | None = None
-    ) -> AsyncIterator[ImageBytes]:
-        """The image at `location`, while the block lasts. A client's own upload is `staged` under that name."""
+    async def open(self, image: ImageLocation | ImageBytes, item: Item | None = None) -> AsyncIterator[ImageBytes]:
+        """The image's bytes, while the block lasts."""
+        if isinstance(image, ImageBytes):
+            yield image
+            return
+        location, staged = image
         scheme = location[:7].lower()
         if scheme == "file://":
             yield self._file(location)
             return
-        slots = self._slots[bool(item and item.delivery.bulk)]
+        slots = self._slots[item.delivery.lane if item else Lane.JOBS]
         await slots.acquire()
         turn, started = _Turn(item, slots), time.perf_counter()
         try:
@@ -110,8 +122,8 @@ class Fetcher:
                 slots.release()
 
     async def read(self, location: str) -> bytes:
-        async with self.open(location) as held:
-            return await asyncio.to_thread(held.read)
+        async with self.open(ImageLocation(location)) as image:
+            return await asyncio.to_thread(image.read)
 
     async def _from_host(
         self, origin: str, name: str, turn: _Turn, download: Callable[[Callable[[OriginFault], None]], Awaitable[None]]

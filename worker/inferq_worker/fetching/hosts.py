@@ -5,17 +5,11 @@ import time
 from collections.abc import Callable
 
 from inferq.concurrency.slots import Slots
-from inferq_worker.fetching.downloads import OriginFault
+from inferq_worker.work.errors import HostPaused, OriginFault
 
 _PAUSE_AFTER_TRIES = 8
 _PAUSE_AFTER_SECONDS = 5
 _PROBE_EVERY_SECONDS = 1
-
-
-class HostPaused(OriginFault):
-    """A download was not tried, since its host does not answer others. It has failed them for `down_seconds`."""
-
-    down_seconds = 0.0
 
 
 class Host:

@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from inferq.errors import InferqError
 from inferq.host.limits import usable_cores, usable_memory
@@ -14,17 +13,10 @@ from inferq.settings import DEFAULT_POOL
 from inferq.specs import Frozen
 from inferq_worker.host import gpus
 
-Provider = Literal["cpu", "cuda", "tensorrt"]
-
 _MOST_CORES = 4  # for one process, and for one run of a model
 _PROCESS_BYTES = 6 << 30  # of memory, and of a GPU's, so that each can hold a large model
 _MOST_PER_GPU = 8  # each has a CUDA context and a copy of the weights
 _GPU_SHARE = 0.85  # the rest is for those contexts
-_PROVIDER_NAMES = {
-    "cpu": "CPUExecutionProvider",
-    "cuda": "CUDAExecutionProvider",
-    "tensorrt": "TensorrtExecutionProvider",
-}
 
 
 @dataclass(frozen=True)
@@ -50,18 +42,14 @@ class Assignment(Frozen):
     memory_bytes: int
     pools: tuple[str, ...] = (DEFAULT_POOL,)
     device: str = "cpu"
-    provider: Provider = "cpu"
+    backend: str = "cpu"
     gpu: str | None = None
     gpu_name: str = ""
     gpu_bytes: int = 0
 
-    @property
-    def provider_name(self) -> str:
-        return _PROVIDER_NAMES[self.provider]
-
     def report(self, pid: int) -> WorkerReport:
         return WorkerReport(
-            name=self.name, pid=pid, device=self.device, provider=self.provider_name, cores=self.cores, pools=self.pools
+            name=self.name, pid=pid, device=self.device, provider=self.backend, cores=self.cores, pools=self.pools
         )
 
 
@@ -115,7 +103,7 @@ def plan(count: int | None, pools: Sequence[str], choice: Choice | None = None) 
             threads=max(share, min(cores, _MOST_CORES)),
             memory_bytes=usable_memory() // len(places),
             pools=tuple(pools),
-            provider="cpu" if gpu is None else "tensorrt" if choice.tensorrt else "cuda",
+            backend="cpu" if gpu is None else "tensorrt" if choice.tensorrt else "cuda",
         )
         assignments.append(_on(gpu, assignment, places.count(gpu)) if gpu else assignment)
     return assignments

@@ -9,9 +9,10 @@ from inferq.display import size
 from inferq.errors import InferqError
 from inferq.host.limits import usable_cores, usable_memory
 from inferq_models.images.pixels import NeedsMemory
-from inferq_worker.batching.batcher import Batcher, BatchPolicy, Watchdog
+from inferq_worker.batching.batcher import Batcher, BatchPolicy
+from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.inputs.memory_budget import Budget, give_back
-from inferq_worker.work.delivery import Item
+from inferq_worker.work.item import Item
 
 P = TypeVar("P")
 R = TypeVar("R")

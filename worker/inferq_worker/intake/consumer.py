@@ -18,10 +18,11 @@ from inferq.specs import check_format, split_ref
 from inferq_worker.context import Context
 from inferq_worker.intake import transport
 from inferq_worker.intake.celery_app import make_app
-from inferq_worker.jobs.dispatch import Dispatcher, malformed
+from inferq_worker.jobs.dispatch import Dispatcher
 from inferq_worker.jobs.flower_events import Events
 from inferq_worker.work.backlog import Room
 from inferq_worker.work.delivery import Delivery, Taken
+from inferq_worker.work.errors import malformed
 
 _KINDS = {messages.task_name(kind): kind for kind in messages.REQUESTS}
 
@@ -61,7 +62,7 @@ class Consumer:
 
     def refuse(self, taken: Taken, error: Exception) -> None:
         cause = error if isinstance(error, InferqError) and error.code == "bad_input" else malformed(error)
-        self._loop.call_soon_threadsafe(self._context.spawn, self._dispatcher.refuse(taken, cause))
+        self._loop.call_soon_threadsafe(self._context.spawn, self._dispatcher.outcomes.refuse(taken, cause))
 
     def _receive(self, message: Any, *_: object, **__: object) -> None:
         headers, context = message.headers, self._context

@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import json
-import random
 import time
 from typing import Any
 
@@ -11,37 +10,34 @@ import aiohttp
 from yarl import URL
 
 from inferq.callbacks import describe
+from inferq.concurrency.backoff import Backoff
 from inferq.display import redact
 from inferq.errors import InferqError
 from inferq.messages import CallbackRequest
 from inferq.records import Record
 from inferq_worker.context import Context
-from inferq_worker.fetching.downloads import OriginFault, as_given, explain, may_pass, retry_after
-from inferq_worker.work.delivery import Item, WorkLost
+from inferq_worker.fetching.downloads import as_given, explain, may_pass, retry_after
+from inferq_worker.work.errors import OriginFault
+from inferq_worker.work.item import Item
 
 _ANSWER_SECONDS = 15
 _LONGEST_WAIT = 300
 
 
-async def run(context: Context, item: Item, request: CallbackRequest) -> dict[str, Any]:
+async def run(context: Context, item: Item) -> list[dict[str, Any]]:
+    request: CallbackRequest = item.delivery.request(item.id)
     item.park()
     raw = await context.jobs.read(request.job)
     if raw is None:  # The job was forgotten, so its owner has read it or never had its id.
-        return {}
+        return [{}]
     url, name, status = as_given(request.url), f"The callback {redact(request.url)}", Record(raw).status()
-    tries = 0
-    while await context.leases.check_lease(item.delivery.lease, item.id):
-        tries += 1
-        try:
-            await _post(context, url, name, json.dumps(await describe(context, status)).encode(), request.key)
-        except OriginFault as fault:
-            if tries >= context.settings.callback_tries:
-                raise InferqError(fault.code, f"{fault} Tried {tries} time(s).") from None
-            wait = fault.wait or random.uniform(0.75, 1.25) * 2 ** (tries - 1)
-            await asyncio.sleep(min(wait, _LONGEST_WAIT))
-        else:
-            return {}
-    raise WorkLost
+
+    async def attempt() -> None:
+        await item.delivery.check(item.id)
+        await _post(context, url, name, json.dumps(await describe(context, status)).encode(), request.key)
+
+    await Backoff(1, _LONGEST_WAIT, tries=context.settings.callback_tries).retry(attempt)
+    return [{}]
 
 
 async def _post(context: Context, url: URL, name: str, body: bytes, key: bytes | None) -> None:
@@ -49,7 +45,7 @@ async def _post(context: Context, url: URL, name: str, body: bytes, key: bytes |
     if key:
         now = int(time.time())
         headers["Inferq-Signature"] = f"t={now},v1={hmac.digest(key, b'%d.%s' % (now, body), 'sha256').hex()}"
-    session = context.pipeline.fetcher.downloader.session_for(url)
+    session = context.fetcher.downloader.session_for(url)
     try:
         async with (
             asyncio.timeout(_ANSWER_SECONDS),

@@ -10,19 +10,21 @@ from inferq.errors import InferqError
 from inferq.messages import EmbedRequest
 from inferq.records import INLINE_OUTPUT_BYTES
 from inferq_worker.context import Context
-from inferq_worker.stages.pipeline import ImageBytes, ImageLocation
-from inferq_worker.work.delivery import Item
+from inferq_worker.fetching.fetcher import ImageBytes, ImageLocation
+from inferq_worker.inputs.images import ImageInput
+from inferq_worker.work.item import Item
 
 
-async def run(context: Context, item: Item, request: EmbedRequest) -> dict[str, Any]:
+async def run(context: Context, item: Item) -> list[dict[str, Any]]:
+    request: EmbedRequest = item.delivery.request(item.id)
     ref, layout = item.delivery.model, context.layout
     output = request.output and (await context.spec(ref)).other_output(request.output)
-    async with context.pipeline.opened(item, _image(context, item, request)) as held:
-        uri = layout.by_hash(ref, await held.sha256(), output)
-        if request.reuse and not item.delivery.redelivered:
-            npy = await _once(context, item, held, uri, output)
+    async with context.fetcher.open(_image(context, item, request), item) as image:
+        uri = layout.by_hash(ref, await image.sha256(), output)
+        if request.reuse and not item.delivery.history:
+            npy = await _once(context, item, image, uri, output)
         else:
-            npy = await _embed(context, item, held, uri, output, request.reuse)
+            npy = await _embed(context, item, image, uri, output, request.reuse)
     result: dict[str, Any] = {"uri": uri}
     if request.key:
         started = time.perf_counter()
@@ -32,7 +34,7 @@ async def run(context: Context, item: Item, request: EmbedRequest) -> dict[str, 
         item.spent("store", time.perf_counter() - started)
     if len(npy) <= INLINE_OUTPUT_BYTES and not context.redis_is_short:
         result["npy"] = npy
-    return result
+    return [result]
 
 
 def _image(context: Context, item: Item, request: EmbedRequest) -> ImageLocation | ImageBytes:
@@ -51,7 +53,7 @@ def _one_segment(name: str) -> str:
     return name
 
 
-async def _once(context: Context, item: Item, held: ImageBytes, uri: str, output: str | None) -> bytes:
+async def _once(context: Context, item: Item, image: ImageBytes, uri: str, output: str | None) -> bytes:
     """Of the jobs with the same bytes that are here at one time, the first computes and the others share."""
     while first := context.computing.get(uri):
         if (shared := await asyncio.shield(first)) is not None:
@@ -60,19 +62,19 @@ async def _once(context: Context, item: Item, held: ImageBytes, uri: str, output
     context.computing[uri] = asyncio.get_running_loop().create_future()
     npy = None
     try:
-        npy = await _embed(context, item, held, uri, output, reuse=True)
+        npy = await _embed(context, item, image, uri, output, reuse=True)
         return npy
     finally:
         context.computing.pop(uri).set_result(npy)
 
 
-async def _embed(context: Context, item: Item, held: ImageBytes, uri: str, output: str | None, reuse: bool) -> bytes:
+async def _embed(context: Context, item: Item, image: ImageBytes, uri: str, output: str | None, reuse: bool) -> bytes:
     if reuse and (stored := await context.storage.get(uri)):
         with contextlib.suppress(ValueError, EOFError):  # A damaged object is computed again.
             tensors.from_npy(stored)
             item.reused = True
             return stored
-    npy = tensors.to_npy(await context.pipeline.compute(item, held, output))
+    npy = tensors.to_npy(await context.pipeline.compute(item, context.images, ImageInput(image, output)))
     started = time.perf_counter()
     await context.storage.put(uri, npy)
     item.spent("store", time.perf_counter() - started)

@@ -27,7 +27,7 @@ class Events:
 
     def started(self, delivery: Delivery) -> None:
         count = len(delivery.requests)
-        what = f"part {delivery.part.partition('/')[2]}" if delivery.bulk else f"{count} job{'s' * (count > 1)}"
+        what = f"part {delivery.part.partition('/')[2]}" if delivery.part else f"{count} job{'s' * (count > 1)}"
         self._received(delivery, delivery.id, what)
 
     def failed(self, delivery: Delivery, job_id: str, error: InferqError) -> None:
@@ -39,8 +39,8 @@ class Events:
         self._add("retried", delivery.id, exception=note, traceback="")
 
     def ended(self, delivery: Delivery, failures: int) -> None:
-        if delivery.obstacle is None and not (failures and (delivery.bulk or delivery.id in delivery.requests)):
-            result = "done" if delivery.bulk else f"{len(delivery.requests) - failures} succeeded, {failures} failed"
+        if delivery.obstacle is None and not (failures and (delivery.part or delivery.id in delivery.requests)):
+            result = "done" if delivery.part else f"{len(delivery.requests) - failures} succeeded, {failures} failed"
             self._add("succeeded", delivery.id, result=result, runtime=time.monotonic() - delivery.began)
 
     def flush(self, dispatcher: Any) -> None:

@@ -1,83 +1,110 @@
-"""The `infer` job: tensors in, tensors out."""
+"""The `infer` job: tensors in, tensors out. Small jobs of one shape go as a group, and a lone job is a group of one."""
 
 import asyncio
-import math
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Hashable, Sequence
 from typing import Any
-
-import numpy as np
 
 from inferq import tensors
 from inferq.errors import InferqError
 from inferq.messages import InferRequest
 from inferq.records import INLINE_OUTPUT_BYTES
 from inferq.submit import STAGING_SECONDS
-from inferq.tensors import Array, Packed, Tensors
+from inferq.tensors import Packed, Tensors
 from inferq_worker.context import Context
-from inferq_worker.serving.base import LoadedModel
-from inferq_worker.work.delivery import Item
+from inferq_worker.inputs.tensors import TensorInput
+from inferq_worker.work.delivery import Delivery
+from inferq_worker.work.item import Item
+
+_INLINE_BYTES_WHEN_SHORT = 256
 
 
-async def run(context: Context, item: Item, request: InferRequest) -> dict[str, Any]:
-    model = await context.models.acquire(item.delivery.model)
-    try:
-        names = request.outputs or [spec.name for spec in model.spec.outputs]
-        if request.staged:
-            outputs = await _run_staged(context, item, model, request.staged, names)
-        else:
-            outputs = await context.pipeline.infer(item, model, tensors.unpack_all(request.inputs or {}), names)
-        if request.top_k:
-            outputs = _ranked(model, outputs, request.top_k)
-    finally:
-        context.models.release(model)
-    weight = sum(map(tensors.weight, outputs.values()))
-    if weight <= (256 if context.redis_is_short else INLINE_OUTPUT_BYTES):
-        return inline(tensors.pack_all(outputs))
-    uri = context.layout.staging(item.id) + "output"
-    await context.jobs.note_staging([item.id], STAGING_SECONDS)
-    await context.storage.put(uri, await asyncio.to_thread(tensors.to_staged, outputs))
-    return {"uri": uri}
+def groups(context: Context, delivery: Delivery) -> list[list[str]]:
+    """A group costs little more than one job. None is larger than a batch."""
+    model = context.models.loaded.get(delivery.model)
+    if model is None or not model.takes_groups or delivery.history or len(delivery.requests) == 1:
+        return [[job] for job in delivery.requests]
+    by_form: dict[tuple[int, Hashable], list[str]] = defaultdict(list)
+    for job in delivery.requests:
+        try:
+            by_form[_form(delivery.request(job)) or (0, job)].append(job)
+        except Exception:  # A malformed job says so itself.
+            by_form[0, job].append(job)
+    found = []
+    for (rows, _), jobs in by_form.items():
+        size = max(model.rows // max(rows, 1), 1)
+        found += [jobs[first : first + size] for first in range(0, len(jobs), size)]
+    return found
 
 
-def inline(outputs: dict[str, Packed]) -> dict[str, Any]:
-    """A result that holds the outputs themselves."""
-    fields = ("datatype", "shape", "data")
-    return {"outputs": {name: dict(zip(fields, each, strict=True)) for name, each in outputs.items()}}
+def _form(request: InferRequest) -> tuple[int, Hashable] | None:
+    """A job's rows, and all else that it must share with the others of its group. None if it goes alone."""
+    if not request.inputs or request.top_k:
+        return None
+    forms = [(name, datatype, len(data), *shape) for name, (datatype, shape, data) in request.inputs.items()]
+    _, shape, _ = next(iter(request.inputs.values()))
+    return shape[0], (tuple(request.outputs), *forms)
 
 
-async def _run_staged(context: Context, item: Item, model: LoadedModel, name: str, outputs: Any) -> Tensors:
+async def run(context: Context, item: Item) -> list[dict[str, Any]]:
+    """A result for each of the item's jobs."""
+    requests: list[InferRequest] = [item.delivery.request(job) for job in item.ids]
+    first, count = requests[0], len(requests)
+    async with _fetched(context, item, requests) as inputs:
+        value = TensorInput(inputs, first.outputs, first.top_k, joined=count > 1)
+        outputs = await context.pipeline.compute(item, context.tensors, value)
+    limit = _INLINE_BYTES_WHEN_SHORT if context.redis_is_short else INLINE_OUTPUT_BYTES
+    if sum(map(tensors.weight, outputs.values())) <= count * limit:
+        return _inline(tensors.pack_all(outputs), count)
+    rows = [len(next(iter(inputs.values()))) // count] * count if count > 1 else None
+    each = context.tensors.collator.split(outputs, rows) if rows else [outputs]
+    return await asyncio.gather(*(_stored(context, *pair) for pair in zip(item.ids, each, strict=True)))
+
+
+@contextlib.asynccontextmanager
+async def _fetched(context: Context, item: Item, requests: Sequence[InferRequest]) -> AsyncIterator[Tensors]:
+    if (name := requests[0].staged) is None:
+        yield tensors.unpack_all(_joined([request.inputs or {} for request in requests]))
+        return
     uri = context.layout.staging(item.id) + name
     stored = await context.storage.head(uri)
     if stored is None:
         raise InferqError("bad_input", f"The job's inputs have been removed from {uri}. Submit it again.")
     # A job that must run alone takes no share: it could be waiting for one that others hold until it is done.
-    share = 0 if context.pipeline.isolation.is_alone(item) else stored.size
+    share = 0 if context.isolation.is_alone(item) else stored.size
     if share:
         await context.staged_inputs.acquire(share)
     try:
-        data = await context.storage.get(uri)
-        inputs = await asyncio.to_thread(tensors.from_staged, data or b"")
-        del data
-        return await context.pipeline.infer(item, model, inputs, outputs)
+        yield await asyncio.to_thread(tensors.from_staged, await context.storage.get(uri) or b"")
     finally:
         context.staged_inputs.release(share)
 
 
-def _ranked(model: LoadedModel, outputs: Tensors, count: int) -> Tensors:
-    """The `count` highest values along each output's last axis, after dropping axes of length one behind it."""
-    ranked: Tensors = {}
-    for name, array in outputs.items():
-        scores = np.atleast_1d(array)
-        while scores.ndim > 2 and scores.shape[-1] == 1:
-            scores = scores[..., 0]
-        order = tensors.ranking(scores, count)
-        ranked[f"{name}_scores"] = np.take_along_axis(scores, order, axis=-1)
-        ranked[f"{name}_indices"] = order.astype(np.int64)
-        if name in model.labels:
-            ranked[f"{name}_labels"] = _labelled(order, model.labels[name])
-    return ranked
+def _joined(each: Sequence[dict[str, Packed]]) -> dict[str, Packed]:
+    """The jobs' inputs with their rows end to end. Joining the bytes costs far less than an array for each job."""
+    if len(each) == 1:
+        return each[0]
+    joined: dict[str, Packed] = {}
+    for name, (datatype, (rows, *rest), data) in each[0].items():
+        pieces: list[Any] = [inputs[name][2] for inputs in each]
+        whole = b"".join(pieces) if isinstance(data, bytes) else [text for piece in pieces for text in piece]
+        joined[name] = datatype, (rows * len(each), *rest), whole
+    return joined
 
 
-def _labelled(indices: Array, labels: list[str]) -> Array:
-    flat = np.empty(math.prod(indices.shape), object)
-    flat[:] = [labels[index] if index < len(labels) else "" for index in indices.flat]
-    return flat.reshape(indices.shape)
+def _inline(outputs: dict[str, Packed], count: int) -> list[dict[str, Any]]:
+    """Results that hold the outputs themselves, divided evenly among the jobs."""
+    results: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, (datatype, shape, data) in outputs.items():
+        size, own = len(data) // count, (shape[0] // count, *shape[1:]) if count > 1 else shape
+        for index, result in enumerate(results):
+            result[name] = {"datatype": datatype, "shape": own, "data": data[size * index : size * (index + 1)]}
+    return [{"outputs": result} for result in results]
+
+
+async def _stored(context: Context, job: str, outputs: Tensors) -> dict[str, Any]:
+    uri = context.layout.staging(job) + "output"
+    await context.jobs.note_staging([job], STAGING_SECONDS)
+    await context.storage.put(uri, await asyncio.to_thread(tensors.to_staged, outputs))
+    return {"uri": uri}

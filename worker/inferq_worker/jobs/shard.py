@@ -10,7 +10,7 @@ from typing import IO
 from inferq.errors import InferqError, WorkerFault
 from inferq.messages import ShardRequest
 from inferq.runs import temporary
-from inferq.runs.output import part_files, parts, passwords, summary
+from inferq.runs.output import failures, part_files, parts, summary
 from inferq.runs.output.folder import S3Folder, Staging, check_writable
 from inferq.runs.output.parts import Checkpoint, ShardInput
 from inferq.runs.output.state import Effort, Marker
@@ -32,7 +32,7 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
         check_writable(request.out, context.layout, context.settings.output_allow)
     out = S3Folder(context.storage, request.out, functools.partial(delivery.put, work=delivery.part))
     if request.part is None:
-        delivery.opened()
+        context.backlog.set_unsaved(delivery.load, 0)
         return await _close(context, request, out, staging)
     part = request.part
     staged, saved = await asyncio.gather(
@@ -46,16 +46,14 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
     earlier = Checkpoint.decode(saved, shard, request.attempt)
     if not earlier.vectors.keys() >= set(shard.kept):
         raise _gone(part)
-    with context.backlog.shard(delivery) as load:
-        rows = ShardRows(context, delivery, request, shard, load, staging.checkpoint(part, request.digest))
-        with await _download(context, staging.pack(request.attempt, part), shard) as pack:
-            outcomes = await rows.embed(earlier, pack.fileno() if pack else -1)
-        async with rows.saved_if_stopped():
-            marker = await _write(out, request, part, shard, outcomes, rows.effort())
-            counts = {"embedded": marker.embedded, "failed": len(marker.failures)}
-            done = await context.runs.step(
-                "done", request.run, request.attempt, lease=delivery.lease, part=part, **counts
-            )
+    rows = ShardRows(context, delivery, request, shard, staging.checkpoint(part, request.digest))
+    with await _download(context, staging.pack(request.attempt, part), shard) as pack:
+        outcomes = await rows.embed(earlier, pack.fileno() if pack else -1)
+    async with rows.saved_if_stopped():
+        marker = await _write(out, request, part, shard, outcomes, rows.effort())
+        counts = {"embedded": marker.embedded, "failed": len(marker.failures)}
+        done = await context.runs.step("done", request.run, request.attempt, lease=delivery.lease, part=part, **counts)
+    context.backlog.set_unsaved(delivery.load, 0)
     if done:
         used = [staging.rows(request.attempt, part)]
         used += [staging.pack(request.attempt, part)] * bool(shard.pack_bytes)
@@ -101,7 +99,7 @@ async def _write(
         digest=request.digest,
         sizes=parts.files_digest(shard.first, [task.size for task in shard.tasks], failed),
         stamps=parts.files_digest(shard.first, shard.stamps, failed) if shard.stamps else None,
-        failures=tuple(passwords.from_failure(failed[row]) for row in sorted(failed)),
+        failures=tuple(failures.without_passwords(failed[row]) for row in sorted(failed)),
         effort=effort,
     )
     files = await asyncio.to_thread(part_files.encode, part, shard, outcomes.vectors, request.per_image)

@@ -13,11 +13,12 @@ from inferq.messages import ShardRequest
 from inferq.runs.output.parts import Checkpoint, ShardInput, StagedRow
 from inferq.runs.output.state import Effort, Failure
 from inferq_worker.context import Context
-from inferq_worker.fetching.hosts import HostPaused
-from inferq_worker.stages.pipeline import ImageBytes, ImageLocation
-from inferq_worker.work.backlog import ShardLoad
+from inferq_worker.fetching.fetcher import ImageBytes, ImageLocation
+from inferq_worker.inputs.images import ImageInput
 from inferq_worker.work.blame import Blame, blame, may_wait
-from inferq_worker.work.delivery import Delivery, Item, WorkLost
+from inferq_worker.work.delivery import Delivery
+from inferq_worker.work.errors import HostPaused, WorkLost
+from inferq_worker.work.item import Item
 
 _TICK_SECONDS = 0.25
 _CHECK_SECONDS = 1.0
@@ -35,7 +36,6 @@ class ShardRows:
         delivery: Delivery,
         request: ShardRequest,
         shard: ShardInput,
-        load: ShardLoad,
         checkpoint: str,
     ) -> None:
         self.checkpoint = checkpoint
@@ -44,7 +44,6 @@ class ShardRows:
         self._delivery = delivery
         self._request = request
         self._shard = shard
-        self._load = load
         self._fresh = Checkpoint(request.attempt)
         self._pending: dict[int, Item] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -65,9 +64,10 @@ class ShardRows:
                 self._fresh.vectors.pop(row, None)
                 self._fresh.failures[row] = Failure(task.source, row, task.code, task.message)
             elif row not in known:
-                self._pending[row] = self._delivery.item(str(row))
+                self._pending[row] = Item(self._delivery, [str(row)])
                 work.append(asyncio.create_task(self._embed(row, task, pack)))
-        self._load.expect(len(work))
+        self._context.backlog.activate(self._delivery.load, len(work))
+        self._context.backlog.set_unsaved(self._delivery.load, len(work))
         everything = asyncio.gather(*work)
         async with self.saved_if_stopped():
             try:
@@ -97,14 +97,15 @@ class ShardRows:
             raise
 
     async def _embed(self, row: int, task: StagedRow, pack: int) -> None:
-        item = self._pending[row]
+        context, item = self._context, self._pending[row]
         image: ImageLocation | ImageBytes = ImageLocation(task.location)
         if not task.location:
             image = ImageBytes(
                 printable(task.source, 300), lambda: os.pread(pack, task.length, task.offset) if task.length else b""
             )
         try:
-            vector = await self._context.pipeline.embed(item, image, self._request.output)
+            async with context.pipeline.tracking(item), context.fetcher.open(image, item) as fetched:
+                vector = await context.pipeline.compute(item, context.images, ImageInput(fetched, self._request.output))
             self._fresh.vectors[row] = vector
             self._delivery.progressed = True
         except InferqError as error:
@@ -129,20 +130,17 @@ class ShardRows:
             raise ModelFault("model_failed", f"The model failed on {self._model_failures} images. {example.message}")
 
     async def _watch(self, everything: "asyncio.Future[list[None]]") -> None:
-        request, rows = self._request, len(self._shard.tasks)
+        rows = len(self._shard.tasks)
         checked = saved = time.monotonic()
         while not (await asyncio.wait([everything], timeout=_TICK_SECONDS))[0]:
             now, unsaved = time.monotonic(), len(self._fresh.rows)
             if now - checked > _CHECK_SECONDS:
                 checked = now
-                if not await self._context.leases.check_lease(
-                    self._delivery.lease, f"{request.attempt}/{request.part}"
-                ):
-                    raise WorkLost
+                await self._delivery.check(self._delivery.part)
             stalled = bool(self._pending) and all(item.parked for item in self._pending.values())
             # A shard that has cost a worker its life may do so again.
             if (stalled and 4 * unsaved >= rows) or (
-                (stalled or self._delivery.redelivered) and now - saved > _SAVE_SECONDS
+                (stalled or self._delivery.history) and now - saved > _SAVE_SECONDS
             ):
                 await self._save()
                 saved = time.monotonic()
@@ -172,7 +170,8 @@ class ShardRows:
             # A few stragglers keep some weight, which bounds how many pile up.
             at_stake = at_stake // 4 + 4
         unsaved = len(self._fresh.rows) - (0 if self.has_saved else self._known)
-        self._load.saved(max(0, self._load.unsaved - at_stake - unsaved))
+        load = self._delivery.load
+        self._context.backlog.set_unsaved(load, min(load.unsaved, at_stake + unsaved))
 
     async def _gathered(self) -> Checkpoint:
         data = await self._context.storage.get(self.checkpoint) if self.has_saved else None
@@ -189,8 +188,8 @@ class ShardRows:
             started=max(self._started, model.loaded_at if model else 0),
             finished=time.time(),
             cores=context.cores,
-            decode_threads=context.pipeline.decode_threads,
-            model_threads=context.pipeline.model_threads,
+            decode_threads=context.images.bulk_threads,
+            model_threads=model.threads if model and not model.run_inline else context.images.bulk_threads,
             rows=self._computed,
             **{stage: self._seconds[stage] for stage in ("fetch", "decode", "model")},
         )

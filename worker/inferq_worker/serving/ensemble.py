@@ -6,8 +6,9 @@ from pathlib import Path
 from inferq.specs import ModelSpec
 from inferq.tensors import Tensors
 from inferq_models.pipelines.ensemble import Ensemble
+from inferq_worker.batching.collator import STACKING, Collator
 from inferq_worker.serving.base import LoadedModel
-from inferq_worker.work.delivery import Item
+from inferq_worker.work.item import Item
 
 
 class LoadedEnsemble(LoadedModel):
@@ -36,7 +37,7 @@ class LoadedEnsemble(LoadedModel):
         """Enough to keep every step busy."""
         return sum(step._ready_limit() for step in self._by_ref.values())
 
-    async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str], collator: Collator = STACKING) -> Tensors:
         return await self._ensemble.run(inputs, outputs, lambda ref, *call: self._by_ref[ref].run(item, *call))
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from inferq.deployment import Deployment
@@ -14,10 +14,11 @@ from inferq.errors import InferqError, ModelFault, WorkerFault
 from inferq.models import fetch_file, is_whole
 from inferq.specs import ModelSpec
 from inferq_models.pipelines.python import Program, forbidden
-from inferq_models.runtime.runner import PROVIDERS, Device, OnnxRunner
-from inferq_worker.batching.batcher import Watchdog
-from inferq_worker.serving.base import LoadedGraph, LoadedModel, batch_policy, memory_needed
+from inferq_models.runtime.backend import Device, Runner
+from inferq_worker.batching.watchdog import Watchdog
+from inferq_worker.serving.base import LoadedModel, memory_needed
 from inferq_worker.serving.ensemble import LoadedEnsemble
+from inferq_worker.serving.graph import LoadedGraph, batch_policy
 from inferq_worker.serving.python import Calls, LoadedPython
 from inferq_worker.work.blame import Blame, blame, explained
 
@@ -41,6 +42,7 @@ class ModelCache:
         self._deployment = deployment
         self._resolve = resolve
         self._device = device
+        self.provider = device.backend.provider
         self._cores = cores
         self._budget = budget
         self._watchdog = watchdog
@@ -52,12 +54,12 @@ class ModelCache:
         self.edition = ""
         """That of the catalog, when the loaded models were last compared with it."""
         self._arriving = 0
-        self._calls = Calls(resolve, self.using)
+        self._calls = Calls(resolve, self.acquire)
         self.loaded: dict[str, LoadedModel] = {}
         """The least recently used comes first."""
 
     async def acquire(self, ref: str) -> LoadedModel:
-        """The model, which stays loaded until `release`."""
+        """The model, which stays loaded until the end of a `with` block on it."""
         while (model := self.loaded.pop(ref, None)) is None:
             if ref not in self._loading:
                 self._loading[ref] = asyncio.create_task(self._load(ref))
@@ -66,17 +68,6 @@ class ModelCache:
         self.loaded[ref] = model
         model.users += 1
         return model
-
-    def release(self, model: LoadedModel) -> None:
-        model.users -= 1
-
-    @contextlib.asynccontextmanager
-    async def using(self, ref: str) -> AsyncIterator[LoadedModel]:
-        model = await self.acquire(ref)
-        try:
-            yield model
-        finally:
-            self.release(model)
 
     async def check_against_catalog(self, edition: str) -> None:
         """Lets go of models that were removed, or whose name and version mean other weights in a new bucket."""
@@ -115,33 +106,27 @@ class ModelCache:
             self.loaded[ref] = model = await open_model[spec.platform](spec, folder)
         finally:
             self._arriving -= memory_needed(spec)
-        log.info("Loaded %s on %s.", ref, PROVIDERS[self._device.provider])
+        log.info("Loaded %s on %s.", ref, self.provider)
         return model
 
     async def _open_graph(self, spec: ModelSpec, folder: Path) -> LoadedModel:
-        shape, device = batch_policy(spec, self._device, self._cores)
+        policy, device = batch_policy(spec, self._device, self._cores)
 
-        def open_runner() -> OnnxRunner:
+        def load() -> Runner:
             with self._watchdog.running([]):
-                if device.provider == "cpu":
-                    return OnnxRunner(spec, folder, device)
-                from inferq_models.runtime import pixel_runner  # It needs onnx, which a CPU worker can do without.
+                return device.backend.load(spec, folder, device)
 
-                return (pixel_runner.FeedingRunner if pixel_runner.can_feed(spec) else OnnxRunner)(spec, folder, device)
-
-        runner = await asyncio.to_thread(open_runner)
-        return LoadedGraph(spec, folder, runner, shape, self._cores, self._watchdog)
+        return LoadedGraph(spec, folder, await asyncio.to_thread(load), policy, self._cores, self._watchdog)
 
     async def _open_python(self, spec: ModelSpec, folder: Path) -> LoadedModel:
         program = await asyncio.to_thread(Program, spec, folder, self._device)
-        provider = PROVIDERS[self._device.provider]
-        model = LoadedPython(program, provider, self._calls, self._cores, self._watchdog)
+        model = LoadedPython(program, self.provider, self._calls, self._cores, self._watchdog)
         await model.started()
         return model
 
     async def _open_ensemble(self, spec: ModelSpec, folder: Path) -> LoadedModel:
-        async with contextlib.AsyncExitStack() as held:
-            steps = [await held.enter_async_context(self.using(step.model)) for step in spec.steps]
+        with contextlib.ExitStack() as held:
+            steps = [held.enter_context(await self.acquire(step.model)) for step in spec.steps]
             return LoadedEnsemble(spec, folder, steps, self._cores)
 
     async def finalize(self) -> None:

@@ -14,10 +14,12 @@ from inferq.errors import InferqError
 from inferq.specs import ModelSpec
 from inferq.tensors import Tensors
 from inferq_models.pipelines.python import Instance, Program, Request
-from inferq_worker.batching.batcher import Batcher, BatchPolicy, Watchdog
+from inferq_worker.batching.batcher import Batcher, BatchPolicy
+from inferq_worker.batching.collator import STACKING, Collator
+from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.serving.base import LoadedModel
 from inferq_worker.work.blame import may_wait
-from inferq_worker.work.delivery import Item
+from inferq_worker.work.item import Item
 
 _BATCH_SECONDS = 1.0
 
@@ -33,10 +35,10 @@ class Calls:
     def __init__(
         self,
         resolve: Callable[[str], Awaitable[ModelSpec]],
-        using: Callable[[str], contextlib.AbstractAsyncContextManager[LoadedModel]],
+        acquire: Callable[[str], Awaitable[LoadedModel]],
     ) -> None:
         self.resolve = resolve
-        self.using = using
+        self.acquire = acquire
         self._waits: Counter[tuple[str, str]] = Counter()
 
     @contextlib.contextmanager
@@ -75,8 +77,8 @@ class LoadedPython(LoadedModel):
         self._indices = iter(range(program.instances))
         self._started: list[Future[None]] = [Future() for _ in range(program.instances)]
         self._ended: list[Future[None]] = [Future() for _ in range(program.instances)]
-        shape = BatchPolicy(program.instances, max(self.spec.max_batch, 1), _BATCH_SECONDS, self.spec.queue_delay)
-        self.batcher = Batcher("model", self._execute, shape, watchdog, within=self._instance)
+        policy = BatchPolicy(program.instances, max(self.spec.max_batch, 1), _BATCH_SECONDS, self.spec.queue_delay)
+        self.batcher = Batcher("model", self._execute, policy, watchdog, within=self._instance)
 
     async def started(self) -> None:
         """Waits until every instance is initialised, and closes the model if one fails."""
@@ -109,7 +111,7 @@ class LoadedPython(LoadedModel):
             instance.close()
         self._ended[index].set_result(None)
 
-    async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str], collator: Collator = STACKING) -> Tensors:
         item.provider = item.provider or self._provider
         rows, request = max(self._rows_of(inputs), 1), Request(item.id, inputs, outputs)
         self._row_bytes = 1 + sum(map(tensors.weight, inputs.values())) / rows
@@ -130,7 +132,7 @@ class LoadedPython(LoadedModel):
             try:
                 if ref not in pinned:
                     pinned.setdefault(ref, (await self._calls.resolve(ref)).ref)
-                async with self._calls.using(pinned[ref]) as model:
+                with await self._calls.acquire(pinned[ref]) as model:
                     tensors.check_outputs(model.spec, outputs, 0)
                     return await model.run(item, tensors.check_inputs(model.spec, inputs), outputs)
             except InferqError as error:

@@ -7,14 +7,11 @@ Only a loss during such a turn counts against an item.
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator
 
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
-from inferq_worker.work.delivery import Item, WorkLost
-
-T = TypeVar("T")
+from inferq_worker.work.item import Item
 
 TRIES = 3
 _LOSSES_BEFORE_ALL_STAGES = 4
@@ -46,39 +43,40 @@ class Isolation:
         self._empty = asyncio.Event()
         self._alone: Item | None = None
 
-    async def whole(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
-        """Runs all of an item's stages, unless it has used up its tries.
+    def whole(self, item: Item) -> contextlib.AbstractAsyncContextManager[None]:
+        """Encloses all of an item's stages. Raises if it has used up its tries.
 
         After many losses that no turn explained, the download and the model's loading come under suspicion too.
         """
         history = item.delivery.history
-        if not history:
-            return await work()
-        if f"hang:{item.id}" in history:
+        if history and f"hang:{item.id}" in history:
             raise hang_error(self._deployment.settings.job_seconds)
-        if _is_spent(item):
+        if history and _is_spent(item):
             raise InferqError(
                 "worker_crashed",
                 f"The worker process died in each of {TRIES} tries, twice while running nothing else. "
                 "Look in its log for a crash, or for too little memory.",
             )
-        return await (self._run_alone(item, work) if history.count("lost") >= _LOSSES_BEFORE_ALL_STAGES else work())
+        return self._by_itself(item) if history.count("lost") >= _LOSSES_BEFORE_ALL_STAGES else contextlib.nullcontext()
 
     def is_alone(self, item: Item) -> bool:
         return item is self._alone
 
-    async def risky(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
-        """Runs the stages in which native code meets the item's data."""
-        if item.delivery.history:
-            return await (work() if item is self._alone else self._run_alone(item, work))
+    def risky(self, item: Item) -> contextlib.AbstractAsyncContextManager[None]:
+        """Encloses the stages in which native code meets the item's data."""
+        if not item.delivery.history:
+            return self
+        return contextlib.nullcontext() if item is self._alone else self._by_itself(item)
+
+    async def __aenter__(self) -> None:
+        """Lets an item that is under no suspicion in, beside others, unless a suspect has its turn."""
         if self._closed_at is None:
             self._inside += 1
         else:
             await self._wait_outside()
-        try:
-            return await work()
-        finally:
-            self._leave()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._leave()
 
     async def _wait_outside(self) -> None:
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -95,7 +93,8 @@ class Isolation:
         if not self._inside:
             self._empty.set()
 
-    async def _run_alone(self, item: Item, work: Callable[[], Awaitable[T]]) -> T:
+    @contextlib.asynccontextmanager
+    async def _by_itself(self, item: Item) -> AsyncIterator[None]:
         delivery, leases = item.delivery, self._deployment.leases
         owner, task = delivery.part or item.id, asyncio.current_task()
         self._waiting_suspects += 1
@@ -107,15 +106,14 @@ class Isolation:
                     await self._empty.wait()
                 try:
                     self._alone = item
-                    if not await leases.check_lease(delivery.lease, owner, alone=item.id):
-                        raise WorkLost
-                    return await work()
+                    await asyncio.gather(delivery.check(owner), leases.mark_alone(delivery.lease, item.id))
+                    yield
                 finally:
                     self._alone = None
                     # A turn that is cut short keeps its note: it may be the hang for which the worker is leaving.
                     if not (task and task.cancelling()):
                         with contextlib.suppress(InferqError):
-                            await leases.check_lease(delivery.lease, owner, alone="")
+                            await leases.mark_alone(delivery.lease, "")
                     if time.monotonic() - self._closed_at > _TURN_SECONDS:
                         self._open()
         finally:

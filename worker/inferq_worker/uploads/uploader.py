@@ -1,9 +1,8 @@
-"""The `upload` job: checks a model in a process of its own, then commits it to the catalog."""
+"""Checks a model in a process of its own, then commits it to the catalog."""
 
 import asyncio
 import contextlib
 import errno
-import functools
 import json
 import os
 import shutil
@@ -25,8 +24,6 @@ from inferq.uploads import UploadOptions
 from inferq_models.formats.declared import Prepared
 from inferq_worker.host.die_with_parent import tied
 from inferq_worker.uploads.commit import commit
-from inferq_worker.work.blame import may_wait
-from inferq_worker.work.delivery import Item
 
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EEXIST, errno.EISDIR, errno.ENOTDIR)
 
@@ -38,37 +35,16 @@ class Uploader:
         self._scratch = deployment.settings.home / "cache" / "scratch"
         self._one_at_a_time = asyncio.Lock()
 
-    async def run(self, item: Item, request: UploadRequest) -> dict[str, Any]:
-        deployment = self._deployment
-        staging = deployment.layout.staging(item.id)
-
-        check_held = functools.partial(item.delivery.check, item.id)
-        item.park()
-        try:
-            refs = await self._add(request, item.id, check_held)
-        except InferqError as error:
-            if may_wait(item.delivery, error):
-                raise
-            # An earlier try may have committed, and removed the staged files, just before its worker was lost.
-            refs = [spec.ref for spec in (await deployment.catalog.contents())[0] if spec.job == item.id]
-            if not refs:
-                await check_held()
-                await deployment.storage.delete_folder(staging)
-                raise
-            refs.sort(key=lambda ref: not ref.startswith(f"{request.name}:"))
-        await deployment.storage.delete_folder(staging)
-        name, _, version = refs[0].partition(":")
-        return {"name": name, "version": int(version), "models": refs}
-
     async def add_default(self) -> None:
         async def check_absent() -> None:
             if await self._deployment.catalog.find(DEFAULT_REF):
                 raise InferqError("conflict", f"{DEFAULT_REF} exists.")
 
         # Every worker builds the same files, so they may all claim the version under one name.
-        await self._add(DEFAULT_UPLOAD, DEFAULT_MODEL, check_absent)
+        await self.add(DEFAULT_UPLOAD, DEFAULT_MODEL, check_absent)
 
-    async def _add(self, request: UploadRequest, owner: str, check: Callable[[], Awaitable[None]]) -> list[str]:
+    async def add(self, request: UploadRequest, owner: str, check: Callable[[], Awaitable[None]]) -> list[str]:
+        """Answers each NAME:VERSION that it added. `check` raises once `owner` has no right to go on."""
         if unknown := sorted(request.options.keys() - UploadOptions.model_fields.keys()):
             raise TooNew(f"The upload has the option {unknown[0]!r}, which this inferq does not know.")
         async with self._one_at_a_time, self._workspace() as folder:
@@ -140,7 +116,7 @@ class Uploader:
         (folder / "job.json").write_text(json.dumps(job))
         with (folder / "log").open("wb") as output:
             process = await asyncio.create_subprocess_exec(
-                *tied(sys.executable, "-P", "-m", "inferq_models.upload.__main__", folder / "job.json"),
+                *tied(sys.executable, "-P", "-m", "inferq_models.upload", folder / "job.json"),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

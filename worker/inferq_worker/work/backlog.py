@@ -1,19 +1,24 @@
 """Decides when a worker takes more: enough to keep every stage busy, and no more, so that others get their share."""
 
-import asyncio
-import contextlib
+import enum
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from inferq_worker.work.health import Health
 
-if TYPE_CHECKING:
-    from inferq_worker.work.delivery import Delivery
 
-_SECONDS_PER_CORE = {False: 0.2, True: 0.6}  # of work in hand, for jobs and for bulk rows
+class Lane(enum.StrEnum):
+    """Single jobs go ahead of bulk rows in every stage."""
+
+    JOBS = "jobs"
+    BULK = "bulk"
+
+
+_SECONDS_PER_CORE = {Lane.JOBS: 0.2, Lane.BULK: 0.6}  # of work in hand
 _UNKNOWN_COST = 0.1
 _JOBS_AT_ONCE = 32
 _MOST_JOBS = 10_000
@@ -32,20 +37,33 @@ class Room(NamedTuple):
     unknown_cost: float = _UNKNOWN_COST
 
 
-class Backlog:
-    """Counts work in hand. Items parked on something slow, such as an origin, leave room for others.
+@dataclass(eq=False, slots=True)
+class Load:
+    """What one message adds to the backlog. Only the backlog changes it."""
 
-    Celery's thread asks for room and adds to the counts; the event loop's thread takes from them.
-    """
+    model: str
+    lane: Lane
+    jobs: int
+    size: int
+    active: int = 0
+    """Its jobs or rows that use the worker's stages, and do not just wait for something slow."""
+    unsaved: int = 0
+    """The rows of a shard that a kill would lose."""
+    removed: bool = False
+
+
+class Backlog:
+    """Celery's thread asks for room and admits messages. The event loop's thread makes all other changes."""
 
     def __init__(self, cores: int, wake: Callable[[], None], health: Health) -> None:
-        self._health = health
         self._cores = cores
         self._wake = wake
+        self._health = health
         self._lock = threading.Lock()
-        self._active: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
+        self._active: dict[Lane, Counter[str]] = {lane: Counter() for lane in Lane}
+        self._jobs = self._bytes = self._unsaved = 0
+        self._unopened: set[Load] = set()
         self._told = Room(1, True)
-        self._totals: Counter[str] = Counter()
         self.costs: dict[str, float] = {}
         """Core-seconds per item, by model."""
         self.closed = False
@@ -53,86 +71,83 @@ class Backlog:
     def room(self) -> Room:
         with self._lock:
             self._told = self._room()
-            return self._told._replace(spare=self._spare(False), costs=dict(self.costs))
+            return Room(self._told.jobs, self._told.shards, self._spare(Lane.JOBS), dict(self.costs))
 
-    def _room(self) -> Room:
-        totals = self._totals
-        jobs = totals["jobs"] < _MOST_JOBS and totals["bytes"] < _MOST_JOB_BYTES
-        rows = totals["unsaved"] + _LARGEST_SHARD <= _UNSAVED_ROWS_PER_CORE * self._cores
-        shards = rows and not totals["opening"]
-        if self.closed or time.monotonic() < self._health.resume_at:
-            return Room(0, False)
-        return Room(_JOBS_AT_ONCE if jobs and self._hungry(False) else 0, shards and self._hungry(True))
+    def admit(self, model: str, lane: Lane, jobs: int, size: int) -> Load:
+        """Jobs are active at once. No other shard is taken until this one's rows are known, by `set_unsaved`."""
+        load = Load(model, lane, jobs, size)
+        with self._lock:
+            self._jobs, self._bytes = self._jobs + jobs, self._bytes + size
+            if lane is Lane.BULK:
+                self._unopened.add(load)
+            else:
+                self._activate(load, jobs)
+        return load
 
-    def _spare(self, bulk: bool) -> float:
-        held = sum(count * self.costs.get(model, _UNKNOWN_COST) for model, count in self._active[bulk].items())
-        return _SECONDS_PER_CORE[bulk] * self._cores - held
+    def activate(self, load: Load, count: int) -> None:
+        """A negative `count` is for items that have ended, or are parked."""
+        with self._lock:
+            if not load.removed:
+                self._activate(load, count)
+                if count < 0 and not (self._told.jobs if load.lane is Lane.JOBS else self._told.shards):
+                    self._offer()
 
-    def _hungry(self, bulk: bool) -> bool:
-        """Not as soon as there is any room: taking a few messages at a time costs less than taking each."""
-        return (
-            self._active[bulk].total() <= self._cores or self._spare(bulk) > _SECONDS_PER_CORE[bulk] * self._cores / 4
-        )
+    def set_unsaved(self, load: Load, rows: int) -> None:
+        with self._lock:
+            if not load.removed:
+                self._unopened.discard(load)
+                self._unsaved, load.unsaved = self._unsaved + rows - load.unsaved, rows
+                self._offer()
+
+    def remove(self, load: Load) -> None:
+        with self._lock:
+            self._activate(load, -load.active)
+            self._unopened.discard(load)
+            self._jobs, self._bytes = self._jobs - load.jobs, self._bytes - load.size
+            self._unsaved, load.removed = self._unsaved - load.unsaved, True
+            self._offer()
 
     @property
     def wants_jobs(self) -> bool:
         with self._lock:
-            return self._hungry(False)
+            return self._wants(Lane.JOBS)
 
     @property
     def active_jobs(self) -> int:
         with self._lock:
-            return self._active[False].total()
+            return self._active[Lane.JOBS].total()
 
     def is_empty(self) -> bool:
         with self._lock:
             return not self.closed and not any(self._active.values())
 
-    def activate(self, model: str, bulk: bool, count: int) -> None:
-        with self._lock:
-            active = self._active[bulk]
-            active[model] += count
-            if not active[model]:
-                del active[model]
-            if count < 0 and not self._told[bulk]:
-                self._offer()
+    def _activate(self, load: Load, count: int) -> None:
+        active = self._active[load.lane]
+        load.active += count
+        active[load.model] += count
+        if not active[load.model]:
+            del active[load.model]
 
-    def add(self, **changes: int) -> None:
-        """Changes the totals: `jobs`, their `bytes`, shards that are `opening`, and `unsaved` rows."""
-        with self._lock:
-            self._totals.update(changes)
-            if min(changes.values()) < 0:
-                self._offer()
+    def _room(self) -> Room:
+        if self.closed or time.monotonic() < self._health.resume_at:
+            return Room(0, False)
+        jobs = self._jobs < _MOST_JOBS and self._bytes < _MOST_JOB_BYTES and self._wants(Lane.JOBS)
+        rows = self._unsaved + _LARGEST_SHARD <= _UNSAVED_ROWS_PER_CORE * self._cores
+        return Room(_JOBS_AT_ONCE if jobs else 0, rows and not self._unopened and self._wants(Lane.BULK))
+
+    def _spare(self, lane: Lane) -> float:
+        held = sum(count * self.costs.get(model, _UNKNOWN_COST) for model, count in self._active[lane].items())
+        return _SECONDS_PER_CORE[lane] * self._cores - held
+
+    def _wants(self, lane: Lane) -> bool:
+        """Not as soon as there is any room: taking a few messages at a time costs less than taking each."""
+        few = self._active[lane].total() <= self._cores
+        return few or self._spare(lane) > _SECONDS_PER_CORE[lane] * self._cores / 4
 
     def _offer(self) -> None:
+        if self._told.jobs and self._told.shards:
+            return
         room = self._room()
         if (room.jobs and not self._told.jobs) or room.shards > self._told.shards:
             self._told = room
             self._wake()
-
-    @contextlib.contextmanager
-    def shard(self, delivery: "Delivery") -> Iterator["ShardLoad"]:
-        load = ShardLoad(self, delivery)
-        try:
-            yield load
-        finally:
-            load.saved(load.unsaved)
-
-
-class ShardLoad:
-    """The rows of one shard that a kill would lose."""
-
-    def __init__(self, backlog: Backlog, delivery: "Delivery") -> None:
-        self._backlog = backlog
-        self._delivery = delivery
-        self.unsaved = 0
-
-    def expect(self, rows: int) -> None:
-        self.unsaved += rows
-        self._backlog.add(unsaved=rows)
-        # By then the rows' own tasks have started, and count for themselves.
-        asyncio.get_running_loop().call_later(0.02, self._delivery.opened)
-
-    def saved(self, rows: int) -> None:
-        self.unsaved -= rows
-        self._backlog.add(unsaved=-rows)

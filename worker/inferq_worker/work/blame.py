@@ -16,9 +16,9 @@ import logging
 from inferq.display import printable
 from inferq.errors import InferqError, ModelFault, TooNew, Unavailable, WorkerFault
 from inferq.storage.failures import NoAccess
-from inferq_worker.fetching.downloads import OriginFault
-from inferq_worker.fetching.hosts import HostPaused
+from inferq_worker.work.backlog import Lane
 from inferq_worker.work.delivery import Delivery
+from inferq_worker.work.errors import HostPaused, OriginFault
 
 log = logging.getLogger(__name__)
 
@@ -66,4 +66,4 @@ def may_wait(delivery: Delivery, error: InferqError) -> bool:
     if isinstance(error, HostPaused):  # The item itself has not been tried.
         return min(waited, error.down_seconds) < patience
     # A job has a caller, who had rather hear of a failed download now.
-    return (delivery.bulk or error.jobs_wait) and waited < patience and (error.wait or 0) <= patience
+    return (delivery.lane is Lane.BULK or error.jobs_wait) and waited < patience and (error.wait or 0) <= patience

@@ -1,23 +1,21 @@
-"""A message that this worker holds under a lease, and the items (jobs or rows) in it."""
+"""A message that this worker holds under a lease."""
 
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from inferq import messages
 from inferq.deployment import Deployment
 from inferq.display import storable
-from inferq.errors import InferqError
+from inferq.errors import InferqError, TooNew
 from inferq.jobstore.leases import Cause, Deferral
 from inferq.messages import Kind
 from inferq.storage.conditional import put_unless_newer
-from inferq_worker.work.backlog import Backlog
+from inferq_worker.work.backlog import Backlog, Lane
+from inferq_worker.work.errors import WorkLost, malformed
 
 _SHORTEST_DEFERRAL, _LONGEST_DEFERRAL = 1, 20
-
-
-class WorkLost(Exception):
-    """The work is no longer this worker's: its lease was lost, or it has ended some other way."""
 
 
 @dataclass(frozen=True)
@@ -62,45 +60,25 @@ class Delivery:
     def __post_init__(self) -> None:
         self.lease = self.taken.lease
         self.part = self.taken.part
-        self.unended = set(self.requests)
+        self.lane = Lane.BULK if self.kind == "shard" else Lane.JOBS
         self.history = [each for each in self.taken.history if "@" not in each]
+        self.unended = set(self.requests)
         self.obstacle: InferqError | None = None
         self.progressed = False
-        self.redelivered = bool(self.history)
-        self._opening = self.bulk = self.kind == "shard"
+        self._decoded: dict[str, Any] = {}
         # Counted at once, on Celery's thread, which is about to ask whether there is room for another.
-        self._reserved = 0 if self.bulk else len(self.requests)
-        self.backlog.activate(self.model, self.bulk, self._reserved)
-        self.backlog.add(opening=self.bulk, jobs=len(self.requests), bytes=self.taken.size)
+        self.load = self.backlog.admit(self.model, self.lane, len(self.requests), self.taken.size)
 
-    def opened(self) -> None:
-        if self._opening:
-            self._opening = False
-            self.backlog.add(opening=-1)
-
-    @contextlib.contextmanager
-    def parked(self) -> Iterator[None]:
-        """Leaves room for others while the whole message waits."""
-        self.backlog.activate(self.model, self.bulk, -self._reserved)
-        try:
-            yield
-        finally:
-            self.backlog.activate(self.model, self.bulk, self._reserved)
-
-    def close(self) -> None:
-        self.opened()
-        self.backlog.activate(self.model, self.bulk, -self._reserved)
-        self.backlog.add(jobs=-len(self.requests), bytes=-self.taken.size)
-
-    def release(self, count: int) -> None:
-        """Takes jobs that needed no item of their own out of the backlog."""
-        self._reserved -= count
-        self.backlog.activate(self.model, self.bulk, -count)
-
-    def item(self, item_id: str) -> "Item":
-        reserved = self._reserved > 0
-        self._reserved -= reserved
-        return Item(self, item_id, reserved)
+    def request(self, name: str) -> Any:
+        """The request of a job or a part, of the type that goes with `kind`."""
+        if name not in self._decoded:
+            try:
+                self._decoded[name] = messages.decode(self.kind, self.requests[name])
+            except TooNew:
+                raise
+            except Exception as error:
+                raise malformed(error) from None
+        return self._decoded[name]
 
     def now(self) -> float:
         """The time by Redis's clock."""
@@ -119,44 +97,3 @@ class Delivery:
         """Writes an object that this worker's successor may write too, and never over what that wrote."""
         await self.check(work)
         await put_unless_newer(self.deployment.storage, uri, data, 0, lambda: self.check(work))
-
-
-class Item:
-    """One job, one row of a shard or, with no id, a group of jobs. It is in the backlog while entered."""
-
-    __slots__ = ("_counted", "batch_size", "delivery", "id", "parked", "provider", "reused", "timings")
-
-    def __init__(self, delivery: Delivery, item_id: str, counted: bool) -> None:
-        self.delivery = delivery
-        self.id = item_id
-        self.timings: dict[str, float] = {}
-        self.batch_size: int | None = None
-        self.provider: str | None = None
-        self.reused = False
-        self.parked = False
-        self._counted = counted
-
-    def _count(self, counted: bool) -> None:
-        if counted != self._counted:
-            self._counted = counted
-            self.delivery.backlog.activate(self.delivery.model, self.delivery.bulk, 1 if counted else -1)
-
-    def park(self) -> None:
-        """Says that the item waits for something slow, and uses none of the worker's stages meanwhile."""
-        self.parked = True
-        self._count(False)
-
-    def unpark(self) -> None:
-        self.parked = False
-        self._count(True)
-
-    def __enter__(self) -> "Item":
-        self._count(True)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.parked = False
-        self._count(False)
-
-    def spent(self, stage: str, seconds: float) -> None:
-        self.timings[stage] = self.timings.get(stage, 0) + seconds

@@ -21,14 +21,16 @@ end
 
 -- An inferq_ header of a message. They come first, so a large body is never searched.
 local function header(message, name)
-  local _, before = string.find(message, '"inferq_' .. name .. '":', 1, true)
-  local opening = before and string.find(message, '"', before + 1, true)
-  local closing = opening and string.find(message, '"', opening + 1, true)
-  return closing and string.sub(message, opening + 1, closing - 1) or ''
+  return string.match(message, '"inferq_' .. name .. '": ?"([^"]*)"') or ''
+end
+
+-- Records are matched, not parsed: Lua's JSON would turn [] into {}, and lose the digits of long numbers.
+local function status_of(record)
+  return string.match(record or '', '^{"status":"(%u+)"')
 end
 
 local function is_open(record)
-  local status = record and string.sub(record, 12, 18)
+  local status = status_of(record)
   return status == 'PENDING' or status == 'STARTED'
 end
 
@@ -56,7 +58,7 @@ local function append(list, first, second)
 end
 
 local function model_of(record)
-  return string.match(record, '^[^"]*', select(2, string.find(record, '"model":"', 1, true)) + 1)
+  return string.match(record, '"model":"([^"]*)"')
 end
 
 -- Gives the open jobs among `text`'s ids a new head. Answers them, and the record of one.
@@ -68,7 +70,7 @@ local function mark(text, head)
   end
   for index, record in ipairs(call_with(names, 'MGET')) do
     if is_open(record) then
-      if head ~= QUEUED_HEAD or string.sub(record, 1, #head) ~= head then
+      if head ~= QUEUED_HEAD or status_of(record) ~= 'PENDING' then
         append(changes, names[index], with_head(record, head))
       end
       open[#open + 1], sample = ids[index], record
@@ -154,7 +156,7 @@ end
 
 -- Whether a lease stands, and the job or part `work` is open.
 local function may_write(lease, work)
-  return call('EXISTS', LEASE .. lease) == 1 and (part_is_open(work) or is_open(call('GETRANGE', RECORD .. work, 0, 20)))
+  return call('EXISTS', LEASE .. lease) == 1 and (part_is_open(work) or is_open(call('GETRANGE', RECORD .. work, 0, 30)))
 end
 
 -- Ends the leases of workers that were lost by `fate`, 'crash' or 'hang'. What ran alone gets the blame, as FATE:ITEM,

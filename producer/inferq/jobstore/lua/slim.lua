@@ -8,11 +8,8 @@ if #found == 0 then return 0 end
 local last = found[#found]
 for _, id in ipairs(call('ZRANGEBYSCORE', ended, after, last)) do
   local record = call('GET', RECORD .. id) or ''
-  local first = string.find(record, '^{"status":"SUCCESS","result":{"uri":') and string.find(record, ',"npy":{', 1, true)
-  if first then
-    local slim = string.sub(record, 1, first - 1) .. string.sub(record, string.find(record, '}', first, true) + 1)
-    call('SET', RECORD .. id, slim, 'KEEPTTL')
-  end
+  local slim, count = string.gsub(record, '^({"status":"SUCCESS","result":{"uri":[^{]-),"npy":%b{}', '%1', 1)
+  if count > 0 then call('SET', RECORD .. id, slim, 'KEEPTTL') end
 end
 call('SET', SLIMMED, last, 'EXAT', math.ceil(last))
 return #found == 1000 and 1 or 0

@@ -16,7 +16,7 @@ from typing import IO
 from inferq.display import printable, redact, storable
 from inferq.errors import InferqError
 from inferq.policy import Policy, path_of
-from inferq.runs import temporary
+from inferq.runs import passwords, temporary
 from inferq.runs.input import manifests, tars
 from inferq.runs.input.rows import (
     CHUNK_BYTES,
@@ -33,7 +33,6 @@ from inferq.runs.input.rows import (
     unreadable,
 )
 from inferq.runs.input.s3_reader import S3Reader
-from inferq.runs.output import passwords
 from inferq.settings import Settings
 from inferq.storage.layout import split_uri
 

@@ -7,12 +7,11 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from inferq.display import printable
+from inferq.display import printable, redact
 from inferq.errors import InferqError
-from inferq.runs import temporary
-from inferq.runs.output import passwords
+from inferq.runs import passwords, temporary
 from inferq.runs.output.folder import FAILURES, Folder
-from inferq.runs.output.state import Marker
+from inferq.runs.output.state import Failure, Marker
 
 _HEADER = b"source,row,code,message\r\n"
 _LINE = re.compile(rb'"(?:[^"]|"")*+",\d+,"\w+","(?:[^"]|"")*+"\r')
@@ -26,7 +25,7 @@ async def write(folder: Folder, markers: AsyncIterator[Marker]) -> None:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         async for marker in markers:
             if marker.failures:
-                found = map(passwords.from_failure, marker.failures)
+                found = map(without_passwords, marker.failures)
                 lines = ((inert(each.source), each.row, each.code, inert(each.message)) for each in found)
                 await asyncio.to_thread(writer.writerows, lines)
         file.flush()
@@ -54,3 +53,11 @@ def inert(text: str) -> str:
     """A cell that a spreadsheet shows as text, and that keeps to one line."""
     text = printable(text, 30_000)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def without_passwords(failure: Failure) -> Failure:
+    source = passwords.from_text(failure.source)
+    if source == failure.source:
+        return failure
+    message = failure.message.replace(redact(failure.source), redact(source))
+    return failure._replace(source=source, message=passwords.from_text(message))

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from inferq import tensors
 from inferq.display import printable
 from inferq.errors import InferqError
-from inferq.runs.output import passwords
+from inferq.runs import passwords
 from inferq.runs.output.folder import (
     EMBEDDINGS,
     MARKERS,
@@ -55,10 +55,10 @@ def encode(part: int, shard: ShardInput, vectors: Mapping[int, Array], per_image
     rows = sorted(vectors)
     at = [row - shard.first for row in rows]
     sources = [passwords.from_text(shard.tasks[index].source) for index in at]
-    columns: dict[str, Any] = {"source": _strings(sources), "row": _integers(rows)}
+    columns: dict[str, Any] = {"source": pa.array(sources, pa.string()), "row": pa.array(rows, pa.int64())}
     if per_image:
         arrays = {_image_file(row, source): vectors[row] for row, source in zip(rows, sources, strict=True)}
-        columns[FILE_COLUMN] = _strings(list(arrays))
+        columns[FILE_COLUMN] = pa.array(list(arrays), pa.string())
     else:
         arrays = {embeddings_file(part): np.stack([vectors[row] for row in rows])}
     if shard.columns is not None:
@@ -68,17 +68,6 @@ def encode(part: int, shard: ShardInput, vectors: Mapping[int, Array], per_image
     pq.write_table(pa.table(columns), sink)
     files = {name: tensors.to_npy(array.astype(np.float32, copy=False)) for name, array in arrays.items()}
     return {**files, metadata_file(part): sink.getvalue().to_pybytes()}
-
-
-# Not pa.array, which imports pandas if it is installed: that would stall a worker in its first part.
-def _integers(values: list[int]) -> pa.Array:
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(np.array(values, np.int64))])
-
-
-def _strings(values: list[str]) -> pa.Array:
-    encoded = [each.encode() for each in values]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def _image_file(row: int, source: str) -> str:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from inferq import tensors
 from inferq.errors import TooNew
-from inferq.runs.output import passwords
+from inferq.runs import passwords
 from inferq.runs.output.state import Failure
 from inferq.tensors import Array
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 
 from inferq.display import redact
 from inferq.jobstore.runs import RunState
-from inferq.runs.output import failures, part_files, passwords
+from inferq.runs.output import failures, part_files
 from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder, part_of, row_of
 from inferq.runs.output.state import Cause, Effort, Failure, Marker, RunFile, Stages, markers, read_run, write_run
 
@@ -33,7 +33,7 @@ class Tally:
             self._efforts.append(marker.effort)
         if marker.embedded:
             self.filled_parts.add(marker.part)
-        for failure in map(passwords.from_failure, marker.failures):
+        for failure in map(failures.without_passwords, marker.failures):
             # Failures have one cause if their messages differ only in addresses, and in numbers other than a status.
             message = _ADDRESS.sub("", failure.message.replace(redact(failure.source), ""))
             key = failure.code, " ".join(_NUMBER.sub("", message).split())

@@ -4,9 +4,6 @@ import re
 
 import pyarrow as pa
 
-from inferq.display import redact
-from inferq.runs.output.state import Failure
-
 # The second form is a password with an unescaped / ? or #, which cannot be taken for a port.
 _LOGIN = r"""://[^\s/?#:"<>\[]*:(?:[^\s/?#"<>]*|(?!\d*[/?#])[^\s"<>@]*)@"""
 _IN_TEXT, _IN_BYTES = re.compile(_LOGIN), re.compile(_LOGIN.encode())
@@ -18,14 +15,6 @@ def may_be_in(data: bytes) -> bool:
 
 def from_text(text: str) -> str:
     return _IN_TEXT.sub("://", text) if "@" in text else text
-
-
-def from_failure(failure: Failure) -> Failure:
-    source = from_text(failure.source)
-    if source == failure.source:
-        return failure
-    message = failure.message.replace(redact(failure.source), redact(source))
-    return failure._replace(source=source, message=from_text(message))
 
 
 def from_table(table: pa.Table) -> pa.Table:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from inferq.jobstore.leases import ModelCounts
 from inferq_worker.serving.base import LoadedModel
-from inferq_worker.work.delivery import Item
+from inferq_worker.work.item import Item
 
 
 class Stats:
@@ -16,9 +16,9 @@ class Stats:
         self.items = 0
         self.busy_seconds = 0.0
 
-    def count(self, item: Item, outcome: str, jobs: int = 1) -> None:
-        self.items += jobs
-        self._outcomes[item.delivery.model][outcome] += jobs
+    def count(self, item: Item, outcome: str) -> None:
+        self.items += len(item.ids)
+        self._outcomes[item.delivery.model][outcome] += len(item.ids)
         seconds = self._seconds[item.delivery.model]
         for stage, spent in item.timings.items():
             seconds[stage] += spent
@@ -30,7 +30,7 @@ class Stats:
                 continue
             sizes, batcher.batch_sizes = batcher.batch_sizes, Counter()
             busy, batcher.busy_seconds = batcher.busy_seconds, 0
-            self.busy_seconds += busy / batcher.shape.threads
+            self.busy_seconds += busy / batcher.policy.threads
             for rows, count in list(sizes.items()):
                 self._batches[ref][1 << (rows - 1).bit_length()] += count
         return {

@@ -1,0 +1,67 @@
+"""The seam between models and what runs their graphs. A new back end is one module in `backends/`."""
+
+import abc
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from inferq.specs import ModelSpec
+from inferq.tensors import Array, Tensors
+
+
+@dataclass(frozen=True)
+class Device:
+    """A back end by its `name`, and what it may use.
+
+    `arena_bytes` bounds a model's memory on a GPU, and `cache` is a folder for what is compiled for this hardware.
+    """
+
+    name: str = "cpu"
+    threads: int = 1
+    arena_bytes: int = 0
+    cache: Path | None = None
+    driver_cuda: tuple[int, int] | None = None
+    after_failure: Callable[[], None] | None = None
+
+    @cached_property
+    def backend(self) -> "Backend":
+        found: Backend = importlib.import_module(f"{__package__}.backends.{self.name}").BACKEND
+        return found
+
+    @property
+    def is_accelerator(self) -> bool:
+        """Whether models run apart from the cores and their memory."""
+        return self.backend.memory != "cpu"
+
+
+class Runner(Protocol):
+    """A loaded graph. Any number of threads may call `run` at once."""
+
+    device: Device
+    provider: str
+    takes_pixels: bool
+    """Whether `run` also takes decoded pictures, under the name `embedding.PIXELS`, and normalises them itself."""
+
+    def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        """The named outputs, or all if none is named."""
+
+
+class Backend(abc.ABC):
+    provider: str
+    """Its name in a job's status."""
+    memory = "cpu"
+    """Where a graph's tensors lie while it runs."""
+
+    @abc.abstractmethod
+    def load(self, spec: ModelSpec, folder: Path, device: Device, shared: Mapping[str, Any] | None = None) -> Runner:
+        """`shared` has the weights that other graphs use too, each from `share`."""
+
+    @abc.abstractmethod
+    def share(self, weight: Array) -> Any: ...
+
+    def check(self, device: Device) -> Callable[[], bool]:
+        """Raises, with the cause and the remedy, unless it works on this machine. Gives a function to ask again."""
+        return lambda: True

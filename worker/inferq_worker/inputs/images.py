@@ -1,0 +1,118 @@
+"""Images as inputs: each is decoded and resized on a thread, and gives one embedding."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inferq.errors import InferqError
+from inferq.settings import Settings
+from inferq.specs import ModelSpec
+from inferq.tensors import Array, Tensors, fits, show_shape
+from inferq_models import embedding
+from inferq_models.images.pixels import NeedsMemory, to_pixels
+from inferq_worker.batching.batcher import Batcher, BatchPolicy
+from inferq_worker.batching.watchdog import Watchdog
+from inferq_worker.fetching.fetcher import ImageBytes
+from inferq_worker.inputs.kind import InputKind, NeedsOtherRoom
+from inferq_worker.inputs.large_images import LargeImages
+from inferq_worker.serving.base import LoadedModel
+from inferq_worker.work.backlog import Lane
+from inferq_worker.work.item import Item
+
+
+class ImageInput(NamedTuple):
+    """`output` is the one that the caller chose, if any. A large image has the `memory` that its decoding takes."""
+
+    image: ImageBytes
+    output: str | None
+    memory: int = 0
+
+
+class _Decoding(NamedTuple):
+    """With `outputs`, the decoding thread runs the model too."""
+
+    item: Item
+    model: LoadedModel
+    value: ImageInput
+    outputs: Sequence[str] = ()
+
+
+class Images(InputKind[ImageInput, Array]):
+    def __init__(self, settings: Settings, cores: int, watchdog: Watchdog) -> None:
+        self._max_pixels = settings.max_image_pixels
+        self._cores = cores
+        # Spare threads keep the cores decoding while others wait for the interpreter's lock.
+        self.bulk_threads = 2 * cores if cores > 1 else 1
+        policies = {
+            Lane.JOBS: BatchPolicy(cores, 8, 0.02),
+            Lane.BULK: BatchPolicy(self.bulk_threads, 24, 0.1, low_priority=True),
+        }
+        self._decoders: dict[Lane, Batcher[_Decoding, Tensors]] = {
+            lane: Batcher("decode", self._decode_small, policy, watchdog, together=False)
+            for lane, policy in policies.items()
+        }
+        self._large = LargeImages(self._decode, cores, watchdog, settings.lease_seconds)
+
+    def check(self, spec: ModelSpec, value: ImageInput) -> Sequence[str]:
+        if value.memory:
+            self._large.check(value.memory, value.image.name)
+        return (spec.embedding_output(value.output),)
+
+    def room(self, item: Item, model: LoadedModel, value: ImageInput) -> contextlib.AbstractAsyncContextManager[object]:
+        return self._large.slot(item) if value.memory else model.ready[item.delivery.lane]
+
+    async def prepare(self, item: Item, model: LoadedModel, value: ImageInput) -> Tensors:
+        return await self._submit(_Decoding(item, model, value))
+
+    async def run(self, item: Item, model: LoadedModel, value: ImageInput, outputs: Sequence[str]) -> Tensors:
+        if item.delivery.lane is Lane.BULK and model.run_inline and not value.memory:
+            # A quick CPU model takes a bulk row straight after its decoding, while the pixels are in the cache.
+            return await self._submit(_Decoding(item, model, value, outputs))
+        return await super().run(item, model, value, outputs)
+
+    def finish(self, model: LoadedModel, value: ImageInput, outputs: Tensors) -> Array:
+        spec, output = model.spec, model.spec.embedding_output(value.output)
+        vector = embedding.extract(spec, output, outputs[output])
+        # Nothing else holds Python code to its config, and a run's rows have to fit one array.
+        if spec.platform != "onnx" and not fits(vector.shape, shape := spec.embedding_shape(output)):
+            raise InferqError(
+                "model_failed",
+                f"{spec.ref} gave an embedding of {show_shape(vector.shape)}, not {show_shape(shape)}. "
+                f"Correct the model, or the dims of {output} in its config.",
+            )
+        return vector
+
+    async def _submit(self, decoding: _Decoding) -> Tensors:
+        item, memory = decoding.item, decoding.value.memory
+        decoder = self._decoders[item.delivery.lane]
+        try:
+            tensors = await (self._large.decode(item, decoding, memory) if memory else decoder.submit(item, decoding))
+        except NeedsMemory as need:
+            raise NeedsOtherRoom(decoding.value._replace(memory=need.count)) from None
+        used = self._large.decoder if memory else decoder
+        self.cost = (used.row_seconds or 0) * self._cores / used.policy.threads
+        return tensors
+
+    def _decode_small(self, batch: list[_Decoding]) -> list[Tensors | Exception]:
+        try:
+            return [self._decode(batch[0], self._large.small_bytes)]
+        except NeedsMemory as need:
+            return [need.with_traceback(None)]  # Its frames would keep the file in memory while it waits.
+
+    def _decode(self, decoding: _Decoding, max_bytes: int) -> Tensors:
+        item, model, (image, _, _), outputs = decoding
+        spec, started = model.spec, time.perf_counter()
+        assert spec.image
+        if (steps := spec.image.preprocess) is None:
+            inputs = embedding.feed_file(spec, image.read())
+        else:
+            pixels = to_pixels(image.read(), steps, max_pixels=self._max_pixels, name=image.name, max_bytes=max_bytes)
+            inputs = {embedding.PIXELS: pixels[None]} if model.takes_pixels else embedding.feed(spec, pixels)
+        decoded = time.perf_counter()
+        item.spent("decode", decoded - started)
+        if not outputs or model.run_inline is None:
+            return inputs
+        results = model.run_inline(inputs, outputs)
+        item.spent("model", time.perf_counter() - decoded)
+        return results

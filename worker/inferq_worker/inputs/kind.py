@@ -1,0 +1,48 @@
+"""The seam between the pipeline and a sort of input. A new kind is one module that subclasses InputKind."""
+
+import abc
+import contextlib
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from inferq.specs import ModelSpec
+from inferq.tensors import Tensors
+from inferq_worker.batching.collator import STACKING
+from inferq_worker.serving.base import LoadedModel
+from inferq_worker.work.item import Item
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class NeedsOtherRoom(Exception):
+    """`prepare` found that the input is not what it had room for. It starts again as `value`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class InputKind(abc.ABC, Generic[T, R]):
+    """`T` is one input once it is fetched, and `R` what comes of it. The pipeline calls the methods in this order."""
+
+    collator = STACKING
+    """Which inputs may share a batch, and how they become one. It runs on the model's thread, on the whole batch."""
+    cost = 0.0
+    """About how many core-seconds `prepare` takes."""
+
+    @abc.abstractmethod
+    def check(self, spec: ModelSpec, value: T) -> Sequence[str]:
+        """The outputs to compute. Raises if the model does not take this input."""
+
+    def room(self, item: Item, model: LoadedModel, value: T) -> contextlib.AbstractAsyncContextManager[object]:
+        """Held from `prepare` until the model has run, to bound the memory of prepared inputs."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    async def prepare(self, item: Item, model: LoadedModel, value: T) -> Tensors: ...
+
+    async def run(self, item: Item, model: LoadedModel, value: T, outputs: Sequence[str]) -> Tensors:
+        return await model.run(item, await self.prepare(item, model, value), outputs, self.collator)
+
+    @abc.abstractmethod
+    def finish(self, model: LoadedModel, value: T, outputs: Tensors) -> R: ...
