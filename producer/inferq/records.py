@@ -139,5 +139,5 @@ def final_heads(outcomes: Sequence[Mapping[str, Any]] | InferqError, **details: 
         arguments = [outcomes.code, storable(outcomes.message[:4000])]
         outcomes = [{"exc_type": JobFailed.__name__, "exc_module": JobFailed.__module__, "exc_message": arguments}]
     shared = {"traceback": None, "date_done": datetime.now(UTC), **{k: v for k, v in details.items() if v}}
-    status = _STATUSES[state]
-    return state, [_encode({"status": status, "result": each, **shared}).removesuffix("}") for each in outcomes]
+    status, fields = _STATUSES[state], _encode(shared).removeprefix("{").removesuffix("}")
+    return state, [f'{{"status":"{status}","result":{_encode(each)},{fields}' for each in outcomes]

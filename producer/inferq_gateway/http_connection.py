@@ -1,7 +1,4 @@
-"""uvicorn's HTTP connection, made to time out slow clients and to send a small reply in one write."""
-
-import asyncio
-from typing import Any, cast
+"""uvicorn's HTTP connection, made to time out slow clients."""
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
@@ -9,7 +6,6 @@ from inferq.display import size
 from inferq.errors import InferqError
 from inferq_gateway.web import error_reply
 
-_SMALL = 16 * 1024
 _PROGRESS_BYTES = 1_000_000
 _HEAD_BYTES = 1_000_000
 
@@ -17,16 +13,17 @@ _HEAD_BYTES = 1_000_000
 class Connection(HttpToolsProtocol):
     """It is watched by `tick`, since a timer for each request would slow small ones."""
 
-    _received = _head_bytes = _mark = 0
+    _moved = _head_bytes = _mark = 0
     _waited = 0.0
     _watched: object = None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._output = _Joining(transport)
-        super().connection_made(cast(asyncio.Transport, self._output))
+    def pause_writing(self) -> None:
+        """No more is written until the client has read what now waits, which counts as moved once it is sent."""
+        self._moved += self.transport.get_write_buffer_size()
+        super().pause_writing()
 
     def data_received(self, data: bytes) -> None:
-        self._received += len(data)
+        self._moved += len(data)
         HttpToolsProtocol.data_received(self, data)
         if self.cycle and self.cycle.scope is self.scope:
             self._head_bytes = 0
@@ -38,7 +35,7 @@ class Connection(HttpToolsProtocol):
     def tick(self, seconds: float, limit: float) -> None:
         """Drops a client that has been waited for during `limit` seconds of one request, and has moved too little."""
         unsent = self.transport.get_write_buffer_size()
-        moved = self._received + self._output.written - unsent
+        moved = self._moved - unsent
         if self._watched is not self.cycle or moved - self._mark >= _PROGRESS_BYTES:
             self._watched, self._mark, self._waited = self.cycle, moved, 0
         elif unsent or self._awaits_request():
@@ -63,35 +60,3 @@ class Connection(HttpToolsProtocol):
         headers = b"".join(b"%s: %s\r\n" % each for each in (*reply.raw_headers, (b"connection", b"close")))
         self.transport.write(b"".join((STATUS_LINE[status], headers, b"\r\n", reply.body)))
         self.transport.close()
-
-
-class _Joining:
-    """Keeps a small write until the next, or until this turn of the event loop is over.
-
-    A write, with the wake-up of the caller that it causes, costs an eighth of a small request.
-    """
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._kept = b""
-        self.written = 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if self._kept or len(data) > _SMALL:
-            self._flush(data)
-        else:
-            self._kept = data
-            asyncio.get_running_loop().call_soon(self._flush)
-
-    def _flush(self, more: bytes = b"") -> None:
-        kept, self._kept = self._kept, b""
-        if (kept or more) and not self._transport.is_closing():
-            self.written += len(kept) + len(more)
-            self._transport.writelines((kept, more))
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()

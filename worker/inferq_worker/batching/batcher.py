@@ -32,7 +32,7 @@ class BatchPolicy:
     Threads that are `low_priority` give way to the process's others when cores are short.
     Batches that will be `padded` to a power of two aim for one.
     Work that `may_run_inline` takes the same time whatever its values. It is done on the event loop if that is quicker
-    than waking a thread, which saves a tiny job a tenth of its round trip.
+    than waking a thread, which saves a tiny job a twentieth of its round trip.
     """
 
     threads: int
@@ -57,8 +57,8 @@ class Batcher(Generic[P, R]):
     """`work` gets the payloads of a batch and answers for each; an exception in place of an answer fails one item.
 
     If `work` itself raises, the batch is halved until the guilty item is alone. With `together=False` a thread
-    still takes a batch at a time, which saves wake-ups, but gives `work` one payload per call, and leaves it to book
-    its own time. Each thread spends its life inside a `within()` of its own.
+    still takes a batch at a time, which saves wake-ups, but gives `work` one payload per call. Each thread spends its
+    life inside a `within()` of its own.
     """
 
     def __init__(
@@ -222,9 +222,9 @@ class Batcher(Generic[P, R]):
         self.busy_seconds += seconds
         if self._together:
             self.batch_sizes[rows] += 1
-            for entry in batch:
-                entry.item.spent(self._stage, each * entry.rows)
-                entry.item.batch_size = rows
+        for entry in batch:
+            entry.item.spent(self._stage, each * entry.rows)
+            entry.item.batch_size = rows
         return answers
 
     def _shrink(self, rows: int) -> None:

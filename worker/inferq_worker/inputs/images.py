@@ -1,7 +1,6 @@
 """Images as inputs: each is decoded and resized on a thread, and gives one embedding."""
 
 import contextlib
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,13 +28,7 @@ class ImageInput(NamedTuple):
     memory: int = 0
 
 
-class _Decoding(NamedTuple):
-    """With `outputs`, the decoding thread runs the model too."""
-
-    item: Item
-    model: LoadedModel
-    value: ImageInput
-    outputs: Sequence[str] = ()
+_Decoding = tuple[LoadedModel, ImageBytes]
 
 
 class Images(InputKind[ImageInput, Array]):
@@ -63,13 +56,14 @@ class Images(InputKind[ImageInput, Array]):
         return self._large.slot(item) if value.memory else model.ready[item.delivery.lane]
 
     async def prepare(self, item: Item, model: LoadedModel, value: ImageInput) -> Tensors:
-        return await self._submit(_Decoding(item, model, value))
-
-    async def run(self, item: Item, model: LoadedModel, value: ImageInput, outputs: Sequence[str]) -> Tensors:
-        if item.delivery.lane is Lane.BULK and model.run_inline and not value.memory:
-            # A quick CPU model takes a bulk row straight after its decoding, while the pixels are in the cache.
-            return await self._submit(_Decoding(item, model, value, outputs))
-        return await super().run(item, model, value, outputs)
+        decoder, memory, decoding = self._decoders[item.delivery.lane], value.memory, (model, value.image)
+        try:
+            inputs = await (self._large.decode(item, decoding, memory) if memory else decoder.submit(item, decoding))
+        except NeedsMemory as need:
+            raise NeedsOtherRoom(value._replace(memory=need.count)) from None
+        used = self._large.decoder if memory else decoder
+        self.cost = (used.row_seconds or 0) * self._cores / used.policy.threads
+        return inputs
 
     def finish(self, model: LoadedModel, value: ImageInput, outputs: Tensors) -> Array:
         spec, output = model.spec, model.spec.embedding_output(value.output)
@@ -83,17 +77,6 @@ class Images(InputKind[ImageInput, Array]):
             )
         return vector
 
-    async def _submit(self, decoding: _Decoding) -> Tensors:
-        item, memory = decoding.item, decoding.value.memory
-        decoder = self._decoders[item.delivery.lane]
-        try:
-            tensors = await (self._large.decode(item, decoding, memory) if memory else decoder.submit(item, decoding))
-        except NeedsMemory as need:
-            raise NeedsOtherRoom(decoding.value._replace(memory=need.count)) from None
-        used = self._large.decoder if memory else decoder
-        self.cost = (used.row_seconds or 0) * self._cores / used.policy.threads
-        return tensors
-
     def _decode_small(self, batch: list[_Decoding]) -> list[Tensors | Exception]:
         try:
             return [self._decode(batch[0], self._large.small_bytes)]
@@ -101,18 +84,10 @@ class Images(InputKind[ImageInput, Array]):
             return [need.with_traceback(None)]  # Its frames would keep the file in memory while it waits.
 
     def _decode(self, decoding: _Decoding, max_bytes: int) -> Tensors:
-        item, model, (image, _, _), outputs = decoding
-        spec, started = model.spec, time.perf_counter()
+        model, image = decoding
+        spec = model.spec
         assert spec.image
         if (steps := spec.image.preprocess) is None:
-            inputs = embedding.feed_file(spec, image.read())
-        else:
-            pixels = to_pixels(image.read(), steps, max_pixels=self._max_pixels, name=image.name, max_bytes=max_bytes)
-            inputs = {embedding.PIXELS: pixels[None]} if model.takes_pixels else embedding.feed(spec, pixels)
-        decoded = time.perf_counter()
-        item.spent("decode", decoded - started)
-        if not outputs or model.run_inline is None:
-            return inputs
-        results = model.run_inline(inputs, outputs)
-        item.spent("model", time.perf_counter() - decoded)
-        return results
+            return embedding.feed_file(spec, image.read())
+        pixels = to_pixels(image.read(), steps, max_pixels=self._max_pixels, name=image.name, max_bytes=max_bytes)
+        return {embedding.PIXELS: pixels[None]} if model.takes_pixels else embedding.feed(spec, pixels)

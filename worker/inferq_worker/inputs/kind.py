@@ -41,8 +41,5 @@ class InputKind(abc.ABC, Generic[T, R]):
     @abc.abstractmethod
     async def prepare(self, item: Item, model: LoadedModel, value: T) -> Tensors: ...
 
-    async def run(self, item: Item, model: LoadedModel, value: T, outputs: Sequence[str]) -> Tensors:
-        return await model.run(item, await self.prepare(item, model, value), outputs, self.collator)
-
     @abc.abstractmethod
     def finish(self, model: LoadedModel, value: T, outputs: Tensors) -> R: ...

@@ -189,7 +189,7 @@ class ShardRows:
             finished=time.time(),
             cores=context.cores,
             decode_threads=context.images.bulk_threads,
-            model_threads=model.threads if model and not model.run_inline else context.images.bulk_threads,
+            model_threads=model.threads if model else 1,
             rows=self._computed,
             **{stage: self._seconds[stage] for stage in ("fetch", "decode", "model")},
         )

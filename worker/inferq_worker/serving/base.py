@@ -3,7 +3,7 @@
 import abc
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from inferq_worker.work.backlog import Lane
 from inferq_worker.work.item import Item
 
 _READY_BYTES = 64 << 20
+_READY_SECONDS = 0.1  # of the model's work, so that a quick one is fed in long stretches
 _SECONDS_PER_BYTE = 1.5e-9  # so that the backlog, which counts seconds, bounds large tensors too
 
 
@@ -27,8 +28,6 @@ class LoadedModel(abc.ABC):
     takes_pixels = False
     takes_groups = False
     """Whether jobs of one shape may be joined before they reach the batcher."""
-    run_inline: Callable[[Tensors, Sequence[str]], Tensors] | None = None
-    """Runs the model on the calling thread, where that costs less than handing the input to the batcher."""
 
     def __init__(self, spec: ModelSpec, folder: Path, cores: int) -> None:
         self.spec = spec
@@ -74,7 +73,7 @@ class LoadedModel(abc.ABC):
             raise InferqError("model_failed", f"{self.spec.ref} did not answer with one row for each row of its batch.")
 
     def _ready_limit(self) -> float:
-        wanted = 80 * self._cores if self.run_inline else 4 * self.threads * self.rows
+        wanted = max(4 * self.threads * self.rows, min(_READY_SECONDS / self.cost, 80) * self._cores)
         return max(self.threads + self._cores, min(wanted, _READY_BYTES / self._row_bytes))
 
     def _rows_of(self, inputs: Tensors) -> int:

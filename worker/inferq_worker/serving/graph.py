@@ -14,7 +14,7 @@ from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.serving.base import LoadedModel
 from inferq_worker.work.item import Item
 
-_QUICK, _SLOW = 0.005, 1.0
+_SLOW_SECONDS = 1.0
 
 
 class _Call(NamedTuple):
@@ -32,7 +32,7 @@ def batch_policy(spec: ModelSpec, device: Device, cores: int) -> tuple[BatchPoli
         return BatchPolicy(2, rows, 0.1, spec.queue_delay, padded=True), replace(device, threads=1)
     # On CPU a batch only saves per-call overhead, and runs side by side fill the cores better than one run's threads.
     # A slow model runs alone all the same, since its working memory is large and its caller waits long.
-    runs, threads = (1, device.threads) if spec.trial_seconds > _SLOW else (cores, 1)
+    runs, threads = (1, device.threads) if spec.trial_seconds > _SLOW_SECONDS else (cores, 1)
     plain = all(_is_plain(each, bool(spec.max_batch)) for each in spec.inputs + spec.outputs)
     policy = BatchPolicy(runs, rows, 0.005, spec.queue_delay, may_run_inline=plain and not spec.queue_delay)
     return policy, replace(device, threads=threads)
@@ -53,8 +53,6 @@ class LoadedGraph(LoadedModel):
         self.batcher = Batcher("model", self._run_batch, policy, watchdog)
         self._runner = runner
         self.takes_pixels, self.takes_groups = runner.takes_pixels, bool(spec.max_batch)
-        if not runner.device.is_accelerator and spec.trial_seconds < _QUICK:
-            self.run_inline = runner.run
 
     async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str], collator: Collator = STACKING) -> Tensors:
         item.provider = self._runner.provider
@@ -74,5 +72,4 @@ class LoadedGraph(LoadedModel):
 
     def close(self) -> None:
         self.batcher.close()
-        self.run_inline = None
         del self._runner

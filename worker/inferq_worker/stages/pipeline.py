@@ -52,7 +52,7 @@ class Pipeline:
                 room = contextlib.nullcontext() if delivery.history else kind.room(item, model, value)
                 try:
                     async with room, self._isolation.risky(item):
-                        results = await kind.run(item, model, value, outputs)
+                        results = await model.run(item, await kind.prepare(item, model, value), outputs, kind.collator)
                     break
                 except NeedsOtherRoom as need:
                     value = need.value

@@ -58,7 +58,7 @@ local function append(list, first, second)
 end
 
 local function model_of(record)
-  return string.match(record, '"model":"([^"]*)"')
+  return string.match(record, '"model":"([^"]*)"', (string.find(record, '"model":', 1, true)))
 end
 
 -- Gives the open jobs among `text`'s ids a new head. Answers them, and the record of one.
