@@ -83,3 +83,18 @@ def test_a_suspend_longer_than_the_limit_of_a_download_fails_no_row(q, hire, ori
     origin.open.set()
     assert run.wait(60).failed == 0
     assert_run_right(tmp_path / "out", list(range(200)))
+
+
+def test_time_in_the_queue_uses_up_none_of_a_rows_patience(q, hire, origin, listed, tmp_path):
+    worker, down = hire(outage_seconds=4, download_tries=1), True
+    url = origin.add("/picture", lambda request: request.reply(picture(1), 500 if down else 200))
+    run = q.bulk(listed([url]), tmp_path / "out", "light")
+    until(lambda: run.progress().note)
+    worker.terminate()
+    worker.wait(30)
+    time.sleep(4)  # For as long as its patience, no worker tries the row.
+    asked = len(origin.requests)
+    hire(outage_seconds=4, download_tries=1)
+    until(lambda: len(origin.requests) > asked)
+    down = False
+    assert run.wait(60).failed == 0

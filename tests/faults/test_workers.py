@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from inferq import JobFailed, load_run
+from inferq import Client, JobFailed, load_run
 from inferq.deployment import Deployment
 from inferq.storage.fast import FastStorage
 from inferq_worker.work.backlog import Backlog
@@ -242,3 +242,24 @@ def test_a_slow_host_does_not_hold_up_other_hosts(q, hire, origin):
         assert_right(q.embed_many(map(origin.url, range(50)), "light"), range(50), seconds=30)
         assert not any(job.status().done for job in stuck[::100])
         assert slow.most_at_once == 16
+
+
+def test_a_job_that_must_run_wholly_alone_waits_for_nothing_that_others_hold(q, hire, origin, stack):
+    """The others fill every place for downloads, and keep them while they wait for the suspect's turn to end."""
+    hire()
+    # A worker takes hundreds of jobs at once only when it has learnt that they are quick.
+    assert_right(q.embed_many(map(origin.url, range(1500)), "light", reuse=False), range(1500))
+    origin.requests.clear()
+    server, gate = redis_of(stack), Origin("127.0.0.2")
+    with gate, Client(stack.settings, pool="aside") as aside:
+        gate.open.clear()
+        suspects = aside.embed_many([gate.url(0), *map(origin.url, range(1, 12))], "light", reuse=False)
+        message = server.lpop("inferq.aside")
+        server.lpush(
+            "inferq.default", message.replace(b'"inferq_history":""', b'"inferq_history":"' + b"lost " * 4 + b'"')
+        )
+        until(lambda: gate.requests)
+        others = q.embed_many(map(origin.url, range(1500)), "light", reuse=False)
+        until(lambda: origin.requests)
+        gate.open.set()
+        assert_right([*map(q.job, (job.id for job in suspects)), *others], [*range(12), *range(1500)])

@@ -50,8 +50,7 @@ class Context(Deployment):
         self.fetcher = Fetcher(settings, self.storage, self.cores)
         self.images = Images(settings, self.cores, self.watchdog)
         self.tensors = PlainTensors()
-        self.isolation = Isolation(self)
-        self.pipeline = Pipeline(self.models, self.isolation, self.stats)
+        self.pipeline = Pipeline(self.models, Isolation(self), self.stats)
         self.uploader = uploader.Uploader(self, assignment.threads)
         self.staged_inputs = Slots(lambda: _STAGED_BYTES)
         self.computing: dict[str, asyncio.Future[bytes | None]] = {}

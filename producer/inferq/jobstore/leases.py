@@ -80,7 +80,7 @@ class Deferral(NamedTuple):
     seconds: float
     ahead: bool
     cause: Cause
-    since: float
+    waited: float
     note: str
 
 

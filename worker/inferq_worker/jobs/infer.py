@@ -71,8 +71,7 @@ async def _fetched(context: Context, item: Item, requests: Sequence[InferRequest
     stored = await context.storage.head(uri)
     if stored is None:
         raise InferqError("bad_input", f"The job's inputs have been removed from {uri}. Submit it again.")
-    # A job that must run alone takes no share: it could be waiting for one that others hold until it is done.
-    share = 0 if context.isolation.is_alone(item) else stored.size
+    share = 0 if item.alone else stored.size
     if share:
         await context.staged_inputs.acquire(share)
     try:

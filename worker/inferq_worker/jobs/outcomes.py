@@ -72,9 +72,11 @@ class Outcomes:
 
     def hand_back(self, delivery: Delivery) -> None:
         """Ends the lease on a message that may have work left."""
-        deferral = None
-        if delivery.obstacle:
-            deferral = self._deferral(delivery.taken, delivery.obstacle, delivery.now(), delivery.progressed)
+        if isinstance(error := delivery.obstacle, OriginFault):
+            deferral: Deferral | None = self._origin_deferral(delivery, error)
+        else:
+            deferral = self._deferral(delivery.taken, error) if error else None
+        if deferral:
             self._events.deferred(delivery, deferral.note)
         self._context.leases.finish(deferral or delivery.lease)
 
@@ -91,7 +93,7 @@ class Outcomes:
         leases = self._context.leases
         if blame(error) is Blame.RELEASE:
             leases.finish(Wait(taken.lease, taken.open_jobs, self._note(error)))
-            await leases.finish(self._deferral(taken, error, taken.time, progressed=False))
+            await leases.finish(self._deferral(taken, error))
             return
         log.error("Refused a message with the jobs [%s]: %s", " ".join(taken.open_jobs), error)
         state, heads = records.final_heads(error, finished_at=time.time(), worker=self._context.name)
@@ -106,12 +108,14 @@ class Outcomes:
             return f"Handed back by {name}. {error}"
         return f"Left by {name} for a newer worker. {error}" if whose is Blame.RELEASE else error.message
 
-    def _deferral(self, taken: Taken, error: InferqError, now: float, progressed: bool) -> Deferral:
-        if blame(error) is Blame.RELEASE and not taken.waits_since("deployment"):
+    def _deferral(self, taken: Taken, error: InferqError) -> Deferral:
+        if blame(error) is Blame.RELEASE and not taken.waited("deployment"):
             log.warning("Leaving a message for a newer worker: %s", error)
-        if not isinstance(error, OriginFault):
-            return taken.deferral("deployment", self._note(error), now)
+        return taken.deferral("deployment", self._note(error), taken.waited("deployment"))
+
+    def _origin_deferral(self, delivery: Delivery, error: OriginFault) -> Deferral:
+        trying = min(time.monotonic() - delivery.began, self._context.settings.download_seconds)
+        waited = 0 if delivery.progressed else delivery.waited_for_origin + trying
         # A part that lacks a few rows should not stay open until its run ends. One for a dead host makes way.
         ahead = not isinstance(error, HostPaused)
-        deferral = taken.deferral("origin", self._note(error), now, afresh=progressed, ahead=ahead)
-        return deferral._replace(seconds=max(deferral.seconds, error.wait or 0))
+        return delivery.taken.deferral("origin", error.message, waited, error.wait or 0, ahead=ahead)

@@ -41,7 +41,6 @@ class Isolation:
         self._outside: list[asyncio.Future[None]] = []
         self._inside = 0
         self._empty = asyncio.Event()
-        self._alone: Item | None = None
 
     def whole(self, item: Item) -> contextlib.AbstractAsyncContextManager[None]:
         """Encloses all of an item's stages. Raises if it has used up its tries.
@@ -59,14 +58,11 @@ class Isolation:
             )
         return self._by_itself(item) if history.count("lost") >= _LOSSES_BEFORE_ALL_STAGES else contextlib.nullcontext()
 
-    def is_alone(self, item: Item) -> bool:
-        return item is self._alone
-
     def risky(self, item: Item) -> contextlib.AbstractAsyncContextManager[None]:
         """Encloses the stages in which native code meets the item's data."""
         if not item.delivery.history:
             return self
-        return contextlib.nullcontext() if item is self._alone else self._by_itself(item)
+        return contextlib.nullcontext() if item.alone else self._by_itself(item)
 
     async def __aenter__(self) -> None:
         """Lets an item that is under no suspicion in, beside others, unless a suspect has its turn."""
@@ -105,11 +101,11 @@ class Isolation:
                     self._empty.clear()
                     await self._empty.wait()
                 try:
-                    self._alone = item
+                    item.alone = True
                     await asyncio.gather(delivery.check(owner), leases.mark_alone(delivery.lease, item.id))
                     yield
                 finally:
-                    self._alone = None
+                    item.alone = False
                     # A turn that is cut short keeps its note: it may be the hang for which the worker is leaving.
                     if not (task and task.cancelling()):
                         with contextlib.suppress(InferqError):

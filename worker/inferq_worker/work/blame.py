@@ -22,6 +22,8 @@ from inferq_worker.work.errors import HostPaused, OriginFault
 
 log = logging.getLogger(__name__)
 
+_PROBING_SECONDS = 8
+
 
 class Blame(enum.Enum):
     ITEM = enum.auto()
@@ -62,8 +64,9 @@ def may_wait(delivery: Delivery, error: InferqError) -> bool:
     """Whether an item that met this error is tried again later. If not, it fails."""
     if not isinstance(error, OriginFault):
         return blame(error) not in (Blame.ITEM, Blame.MODEL)
-    patience, waited = delivery.deployment.settings.outage_seconds, delivery.waited("origin")
-    if isinstance(error, HostPaused):  # The item itself has not been tried.
-        return min(waited, error.down_seconds) < patience
+    patience, waited = delivery.deployment.settings.outage_seconds, delivery.waited_for_origin
+    if isinstance(error, HostPaused):
+        # The item itself has not been tried, so it waits for a few fresh probes at least.
+        return error.down_seconds < patience or waited < min(patience, _PROBING_SECONDS)
     # A job has a caller, who had rather hear of a failed download now.
     return (delivery.lane is Lane.BULK or error.jobs_wait) and waited < patience and (error.wait or 0) <= patience

@@ -34,14 +34,14 @@ class Taken:
     history: Sequence[str] = ()
     edition: str = ""
 
-    def waits_since(self, cause: Cause) -> float | None:
-        return next((float(each[len(cause) + 1 :]) for each in self.history if each.startswith(f"{cause}@")), None)
+    def waited(self, cause: Cause) -> float:
+        """For how many seconds the message has waited out this cause. Time in the queue does not count."""
+        return next((float(each[len(cause) + 1 :]) for each in self.history if each.startswith(f"{cause}@")), 0)
 
-    def deferral(self, cause: Cause, note: str, now: float, *, afresh: bool = False, ahead: bool = False) -> Deferral:
-        """A message is set aside for as long as it has waited already, within bounds."""
-        since = (not afresh and self.waits_since(cause)) or now
-        seconds = min(max(now - since, _SHORTEST_DEFERRAL), _LONGEST_DEFERRAL)
-        return Deferral(self.lease, seconds, ahead, cause, since, storable(note))
+    def deferral(self, cause: Cause, note: str, waited: float, at_least: float = 0, *, ahead: bool = False) -> Deferral:
+        """A message is set aside for as long as it has `waited` already, within bounds."""
+        seconds = max(min(waited, _LONGEST_DEFERRAL), _SHORTEST_DEFERRAL, at_least)
+        return Deferral(self.lease, seconds, ahead, cause, waited + seconds, storable(note))
 
 
 @dataclass(eq=False)
@@ -84,9 +84,10 @@ class Delivery:
         """The time by Redis's clock."""
         return self.taken.time + time.monotonic() - self.began
 
-    def waited(self, cause: Cause) -> float:
-        """For how many seconds the message had been deferred for this cause when it was taken."""
-        return self.taken.time - (self.taken.waits_since(cause) or self.taken.time)
+    @property
+    def waited_for_origin(self) -> float:
+        """Any item that succeeds starts the count again."""
+        return 0 if self.progressed else self.taken.waited("origin")
 
     async def check(self, work: str) -> None:
         """Raises unless the lease stands and the job or part `work` is open."""

@@ -8,7 +8,7 @@ from inferq_worker.work.delivery import Delivery
 class Item:
     """`ids` has the row's number or the jobs' ids. It counts as active in the backlog until it is parked or done."""
 
-    __slots__ = ("_active", "batch_size", "delivery", "id", "ids", "parked", "provider", "reused", "timings")
+    __slots__ = ("_active", "alone", "batch_size", "delivery", "id", "ids", "parked", "provider", "reused", "timings")
 
     def __init__(self, delivery: Delivery, ids: Sequence[str]) -> None:
         self.delivery = delivery
@@ -19,6 +19,8 @@ class Item:
         self.provider: str | None = None
         self.reused = False
         self.parked = False
+        self.alone = False
+        """Whether all others wait for it. It must then wait for nothing that they may hold."""
         self._active = True
 
     def _activate(self, active: bool) -> None:

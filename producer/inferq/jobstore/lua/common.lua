@@ -131,10 +131,10 @@ local function with_entry(message, entry)
   return (string.gsub(message, '"inferq_history": ?"', '%0' .. entry .. ' ', 1))
 end
 
--- Keeps a message out of its queue for a while. Its history says since when it has waited, as CAUSE@TIME.
+-- Keeps a message out of its queue for a while. Its history says how long it has waited in all, as CAUSE@SECONDS.
 local function defer(message, pool, deferral)
   message = string.gsub(message, '("inferq_history": ?"[^"]-)' .. deferral.cause .. '@[%d.]+ ', '%1', 1)
-  message = with_entry(message, string.format('%s@%.1f', deferral.cause, deferral.since))
+  message = with_entry(message, string.format('%s@%.1f', deferral.cause, deferral.waited))
   call('HSET', DEFERRAL .. deferral.lease, 'message', message, 'pool', pool, 'cause', deferral.cause,
     'note', deferral.note, 'push', deferral.ahead and 'RPUSH' or 'LPUSH')
   call('ZADD', DEFERRED, now + deferral.seconds, deferral.lease)
