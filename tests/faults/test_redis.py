@@ -121,6 +121,7 @@ def test_missing_rights_are_named_before_anything_is_changed(q, cli, stack, user
     assert [status.state for status in q.jobs()] == ["queued"]
     env = {"INFERQ_REDIS_URL": url}
     assert f"may not run {lacking}" in cli("worker", "--workers", 1, env=env, status=1, timeout=60).stderr
+    assert job.status().attempts == 0
     assert "Give the user the rights" in cli("doctor", env=env, status=1).stdout
 
 

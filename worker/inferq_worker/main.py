@@ -46,7 +46,7 @@ class Worker:
         self._consumer = Consumer(self._context, self._dispatcher, self._events)
         self._health: Literal["ok", "stopping", "hung"] = "ok"
         self._stop = asyncio.Event()
-        self._reported = asyncio.Event()
+        self._reported = threading.Event()
         self._redis_since = self._reported_at = time.monotonic()
         self._last = time.monotonic(), 0, 0.0
 
@@ -54,7 +54,7 @@ class Worker:
         context = self._context
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
-        celery = threading.Thread(target=self._consumer.run, name="celery", daemon=True)
+        celery = threading.Thread(target=self._consume, name="celery", daemon=True)
         celery.start()
         tasks = [asyncio.create_task(each) for each in (self._signal_alive(), self._heartbeat(), self._tidy())]
         while True:
@@ -73,10 +73,15 @@ class Worker:
                 log.error("Leaving, to be replaced: %s", repr(broken) if broken else "Celery has stopped consuming.")
                 await self._exit(BROKEN, None)
 
+    def _consume(self) -> None:
+        """Takes no work before the first report, which checks this user's rights in Redis."""
+        self._reported.wait()
+        self._consumer.run()
+
     async def _signal_alive(self) -> None:
         """Tells the supervisor that the event loop turns."""
         while True:
-            ready = self._consumer.last_look is not None and self._reported.is_set()
+            ready = self._consumer.last_look is not None
             try:
                 os.write(self._pipe, READY if ready else ALIVE)
             except BlockingIOError:
