@@ -129,7 +129,7 @@ def test_a_slow_model_does_not_shrink_what_is_taken_of_a_quick_one(q, hire, stac
     with Client(stack.settings, pool="aside") as aside:
         jobs = [aside.infer("add-sub", pair) for _ in range(64)]
     server.rename("inferq.aside", "inferq.default")
-    taken_at = {job.wait(60).started_at for job in jobs}
+    taken_at = {q.job(job.id).wait(60).started_at for job in jobs}
     assert len(taken_at) <= 8
 
 
