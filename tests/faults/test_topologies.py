@@ -96,7 +96,13 @@ def test_a_host_that_is_cut_off_loses_nothing_and_comes_back(tmp_path):
         cli = Command(INFERQ_FETCH_ALLOW=address, INFERQ_LEASE_SECONDS=4, **variables)
         servers.callback(cli.close)
         cut, kept = (
-            cli.start("worker", prefix=["ip", "netns", "exec", host], env={"INFERQ_HOME": str(tmp_path / host)})
+            cli.start(
+                "worker",
+                "--workers",
+                1,
+                prefix=["ip", "netns", "exec", host],
+                env={"INFERQ_HOME": str(tmp_path / host)},
+            )
             for host in hosts
         )
         q = servers.enter_context(client_of(variables))
