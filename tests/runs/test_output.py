@@ -77,6 +77,7 @@ def test_a_cut_file_of_one_image_is_the_only_one_fetched_again(q, cli, origin, o
 
 
 def test_missing_markers_are_named(finished, out, check, caplog):
+    caplog.set_level("WARNING")  # Celery's test worker leaves the root logger at ERROR.
     (out / ".parts/000001.json").unlink()
     check(out, finished[1])
     assert "marker of part 1 is missing" in caplog.text
