@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -52,60 +52,57 @@ def assemble(
         raise refuse(
             f"--precision applies to a single graph, and {candidate.name} is not one. Convert its graphs first."
         )
+    with _rehearsing(rehearsal):
+        spec = ModelSpec(
+            name=check_name(candidate.name),
+            version=0,
+            platform=candidate.platform,
+            entry=candidate.entry,
+            inputs=(),
+            outputs=(),
+        )
+        _place_files(candidate, folder)
+        message = candidate.message
+        if candidate.platform == "python":
+            message.name = spec.name
+            common.write_text(folder / CONFIG, str(message))
+            with contextlib.closing(Instance(rehearsal.program(spec, folder))) as instance:
+                message = instance.complete_config()
+        declared = triton_config.declare(message, (folder, folder / BESIDE), ragged=True)
+        declared = common.with_options(replace(candidate, declared=declared), options).declared
+        spec = _describe(spec, declared)
+        models = [rehearsal.step(ref) for ref in candidate.step_refs]
+        spec = spec.but(steps=tuple(map(_step, message.ensemble_scheduling.step, models)))
+        for name, text in common.label_files(spec, declared).items():
+            if name not in candidate.files:
+                common.write_text(folder / name, text)
+        common.write_text(folder / CONFIG, configs.render(spec, declared.parameters, message))
+        if candidate.platform == "python":
+            rehearsal.start(spec.but(version=candidate.version or 0), folder)
+        else:
+            Ensemble(spec, models).check()
+
+        spec = spec.but(image=_image(spec, declared.parameters, candidate, folder))
+        spec = _tried(spec, declared.parameters, folder, samples_folder, rehearsal)
+        files = {name: common.file_spec(folder / name) for name in list_files(folder)}
+        # Names and version numbers do not bear on results, but a Python model may read all the rest of its config.
+        settings = triton_config.read(folder / CONFIG)
+        settings.name = ""
+        for entry, model in zip(settings.ensemble_scheduling.step, models, strict=True):
+            entry.model_name, entry.model_version = model.fingerprint, 0
+        content = {name: file.sha256 for name, file in files.items()} | {CONFIG: json.loads(configs.to_json(settings))}
+        return spec.but(files=files, fingerprint=common.fingerprint(spec, content))
+
+
+@contextlib.contextmanager
+def _rehearsing(rehearsal: Rehearsal) -> Iterator[None]:
+    """A model that fails in here is refused. Afterwards the rehearsal is ready for the next."""
     try:
-        return _assemble(candidate, options, folder, samples_folder, rehearsal)
+        yield
     except InferqError as error:
         raise refuse(error.message) if error.code == "model_failed" else error from None
     finally:
         rehearsal.reset()
-
-
-def _assemble(
-    candidate: PipelineCandidate,
-    options: UploadOptions,
-    folder: Path,
-    samples_folder: Path | None,
-    rehearsal: Rehearsal,
-) -> ModelSpec:
-    spec = ModelSpec(
-        name=check_name(candidate.name),
-        version=0,
-        platform=candidate.platform,
-        entry=candidate.entry,
-        inputs=(),
-        outputs=(),
-    )
-    _place_files(candidate, folder)
-    message = candidate.message
-    if candidate.platform == "python":
-        message.name = spec.name
-        common.write_text(folder / CONFIG, str(message))
-        with contextlib.closing(Instance(rehearsal.program(spec, folder))) as instance:
-            message = instance.complete_config()
-    declared = triton_config.declare(message, (folder, folder / BESIDE), ragged=True)
-    declared = common.with_options(replace(candidate, declared=declared), options).declared
-    spec = _describe(spec, declared)
-    models = [rehearsal.step(ref) for ref in candidate.step_refs]
-    spec = spec.but(steps=tuple(map(_step, message.ensemble_scheduling.step, models)))
-    for name, text in common.label_files(spec, declared).items():
-        if name not in candidate.files:
-            common.write_text(folder / name, text)
-    common.write_text(folder / CONFIG, configs.render(spec, declared.parameters, message))
-    if candidate.platform == "python":
-        rehearsal.start(spec.but(version=candidate.version or 0), folder)
-    else:
-        Ensemble(spec, models).check()
-
-    spec = spec.but(image=_image(spec, declared.parameters, candidate, folder))
-    spec = _tried(spec, declared.parameters, folder, samples_folder, rehearsal)
-    files = {name: common.file_spec(folder / name) for name in list_files(folder)}
-    # Names and version numbers do not bear on results, but a Python model may read all the rest of its config.
-    settings = triton_config.read(folder / CONFIG)
-    settings.name = ""
-    for entry, model in zip(settings.ensemble_scheduling.step, models, strict=True):
-        entry.model_name, entry.model_version = model.fingerprint, 0
-    content = {name: file.sha256 for name, file in files.items()} | {CONFIG: json.loads(configs.to_json(settings))}
-    return spec.but(files=files, fingerprint=common.fingerprint(spec, content))
 
 
 def _place_files(candidate: PipelineCandidate, folder: Path) -> None:
