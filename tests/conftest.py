@@ -56,9 +56,8 @@ def origin():
 @pytest.fixture
 def cli(stack):
     """The command, aimed at the shared stack as at any deployment."""
-    command = Command(INFERQ_HOME=stack.settings.home, **stack.variables)
-    yield command
-    command.close()
+    with Command.aimed_at(stack) as command:
+        yield command
 
 
 @pytest.fixture

@@ -78,9 +78,8 @@ def fragile(tmp_path_factory):
 
 @pytest.fixture
 def fragile_cli(fragile):
-    command = Command(INFERQ_HOME=fragile.settings.home, **fragile.variables)
-    yield command
-    command.close()
+    with Command.aimed_at(fragile) as command:
+        yield command
 
 
 @pytest.fixture

@@ -29,6 +29,11 @@ class Command:
         self.env = kept | {name: str(value) for name, value in variables.items()}
         self.started = []
 
+    @classmethod
+    def aimed_at(cls, stack):
+        """The command for this stack, as a context manager that ends what it started."""
+        return contextlib.closing(cls(INFERQ_HOME=stack.settings.home, **stack.variables))
+
     def __call__(self, *arguments, status=0, env=None, **options):
         """Runs it to its end, and checks its exit status unless that is None."""
         done = subprocess.run(
