@@ -12,6 +12,7 @@ import uvloop
 
 from inferq.aio import AsyncClient
 from inferq.errors import InferqError
+from inferq.host import allocator
 from inferq.host.process import prepare_to_serve
 from inferq.settings import Settings
 from inferq_gateway import access
@@ -20,7 +21,6 @@ from inferq_gateway.http_connection import Connection
 from inferq_gateway.kserve import rpc
 from inferq_gateway.kserve.intake import Intake
 from inferq_gateway.kserve.protocol import Protocol
-from inferq_gateway.memory import allocator
 from inferq_gateway.service import Service
 
 log = logging.getLogger(__name__)

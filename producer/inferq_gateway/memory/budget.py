@@ -1,15 +1,16 @@
 """The memory that large bodies and replies may take together."""
 
 import asyncio
+import gc
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from inferq.concurrency.slots import Slots
 from inferq.display import size
 from inferq.errors import InferqError
+from inferq.host import allocator
 from inferq.host.limits import usable_memory
 from inferq.settings import Settings
-from inferq_gateway.memory import allocator
 
 T = TypeVar("T")
 
@@ -112,4 +113,5 @@ class Budget:
 
     def _trim(self) -> None:
         self._untrimmed = 0
+        gc.collect()  # An error's traceback keeps the body that caused it in a cycle.
         allocator.trim()

@@ -7,11 +7,12 @@ from typing import Generic, TypeVar
 from inferq.concurrency.slots import Slots
 from inferq.display import size
 from inferq.errors import InferqError
+from inferq.host import allocator
 from inferq.host.limits import usable_cores, usable_memory
 from inferq_models.images.pixels import NeedsMemory
 from inferq_worker.batching.batcher import Batcher, BatchPolicy
 from inferq_worker.batching.watchdog import Watchdog
-from inferq_worker.inputs.memory_budget import Budget, give_back
+from inferq_worker.inputs.memory_budget import Budget
 from inferq_worker.work.item import Item
 
 P = TypeVar("P")
@@ -73,5 +74,5 @@ class LargeImages(Generic[P, R]):
         except (InferqError, NeedsMemory) as error:
             error.__context__ = None  # Its frames, like those of the traceback, hold the picture.
             answer = error.with_traceback(None)
-        give_back()
+        allocator.trim()
         return [answer]

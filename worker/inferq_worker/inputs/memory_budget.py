@@ -7,7 +7,6 @@ process has stopped touching is passed over, so no process can hold up the other
 
 import asyncio
 import contextlib
-import ctypes
 import fcntl
 import os
 import socket
@@ -99,9 +98,3 @@ class _Claim:
         self._timer.cancel()
         self.path.unlink(missing_ok=True)
         os.close(self._file)
-
-
-def give_back() -> None:
-    """Returns freed memory to the system. glibc would keep it, where no other process can use it."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,7 +1,6 @@
 """Makes the process give freed memory back to the system. Only glibc needs telling."""
 
 import ctypes
-import gc
 
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
@@ -16,6 +15,5 @@ def configure() -> None:
 
 
 def trim() -> None:
-    gc.collect()  # An error's traceback keeps the body that caused it in a cycle.
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)
