@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PINS := ops/constraints.txt
 BIN := .venv/bin
+PARALLEL ?= -n 3 --dist worksteal
 # Workers refuse to ignore a GPU, so a machine with one needs CUDA's libraries.
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q ^GPU && echo ,gpu)
 export ORT_DISABLE_TELEMETRY := 1
@@ -13,7 +14,7 @@ else
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet $(2)
 endif
 
-.PHONY: demo test test-export lint chaos bench pins
+.PHONY: demo test test-slow test-export lint chaos bench pins
 
 .venv/.ready: pyproject.toml $(PINS)
 	@echo "Setting up .venv, once."
@@ -36,7 +37,10 @@ demo: .venv/.ready
 	@$(BIN)/python ops/demo.py demo
 
 test: .venv/.ready
-	$(BIN)/pytest -m 'not export' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not export and not slow' $(ARGS)
+
+test-slow: .venv/.ready
+	$(BIN)/pytest $(PARALLEL) -m 'not export and slow' $(ARGS)
 
 test-export: .venv-export/.ready
 	.venv-export/bin/pytest -m export tests/models tests/pipelines $(ARGS)

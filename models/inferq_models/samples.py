@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw, ImageFilter
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec, TensorSpec
 from inferq.tensors import DTYPES, Array, Tensors, check_inputs
-from inferq_models.embedding import feed, feed_file
 from inferq_models.formats.files import list_files, refuse
+from inferq_models.images.feed import feed, feed_file
 from inferq_models.images.pixels import to_pixels
 
 MOST = 64

@@ -11,7 +11,7 @@ import simplejpeg
 from rig import INFERQ, row, timed
 
 from inferq.host.limits import usable_cores
-from inferq_models.embedding import feed
+from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels as decoded
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.ort import ort

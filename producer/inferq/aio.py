@@ -17,6 +17,7 @@ from inferq.models import AsyncModels, Location
 from inferq.records import JobStatus, State
 from inferq.runs import api as runs
 from inferq.runs.api import AsyncRun
+from inferq.runs.options import Options
 from inferq.settings import Settings
 from inferq.specs import ModelSpec
 from inferq.submit import Image, Inputs
@@ -147,16 +148,8 @@ class AsyncClient:
         output: str | None = None,
     ) -> AsyncRun:
         """Starts or resumes a bulk run, and returns once all of it is queued."""
-        run = await runs.begin(
-            self._connect,
-            sources,
-            out,
-            model=model,
-            column=column,
-            per_image=per_image,
-            retry_failed=retry_failed,
-            output=output,
-        )
+        options = Options(model=model, column=column, per_image=per_image, retry_failed=retry_failed, output=output)
+        run = await runs.begin(self._connect, sources, out, options)
         await run.queue()
         return run
 

@@ -9,13 +9,14 @@ import msgpack
 import orjson
 
 from inferq.errors import TooNew
-from inferq.tensors import Packed
 
 FORMAT = 1
 INLINE_INPUT_BYTES = 256 * 1024
 CONTENT_TYPE = "application/x-msgpack"
 
 Kind = Literal["embed", "infer", "upload", "shard", "callback"]
+Packed = tuple[str, Sequence[int], bytes | list[str | bytes]]
+"""A tensor's type, shape and data: little-endian bytes in row-major order, or a flat list for strings."""
 
 
 class EmbedRequest(NamedTuple):
@@ -55,7 +56,7 @@ class ShardRequest(NamedTuple):
     run: str
     attempt: str
     out: str
-    part: int | None
+    part: int | None = None
     digest: str = ""
     output: str | None = None
     per_image: bool = False
@@ -87,9 +88,12 @@ def encode(request: Request) -> bytes:
 
 def decode(kind: Kind, encoded: bytes) -> Request:
     fields = msgpack.unpackb(encoded)
-    if unknown := fields.keys() - REQUESTS[kind]._fields:
-        raise TooNew(f"The job has the field {min(unknown)!r}, which this inferq does not know.")
-    return REQUESTS[kind](**{"part": None, **fields} if kind == "shard" else fields)
+    try:
+        return REQUESTS[kind](**fields)
+    except TypeError:
+        if unknown := fields.keys() - REQUESTS[kind]._fields:
+            raise TooNew(f"The job has the field {min(unknown)!r}, which this inferq does not know.") from None
+        raise
 
 
 def task_name(kind: Kind) -> str:

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from inferq.errors import InferqError
+from inferq.messages import Packed
 from inferq.specs import ModelSpec, Shape, TensorSpec
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
-Packed = tuple[str, Sequence[int], bytes | list[str | bytes]]
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
@@ -43,6 +43,10 @@ def fits(given: Shape, expected: Shape | None) -> bool:
     if expected is None:
         return True
     return len(given) == len(expected) and all(want in (-1, got) for got, want in zip(given, expected, strict=True))
+
+
+def agree(one: Shape, other: Shape) -> bool:
+    return len(one) == len(other) and all(a == b or -1 in (a, b) for a, b in zip(one, other, strict=True))
 
 
 def show_shape(shape: Sequence[int] | None) -> str:
@@ -142,7 +146,6 @@ def _kinds(values: list[Any]) -> set[type]:
 
 
 def pack(array: Array) -> Packed:
-    """Type, shape and data: little-endian bytes in row-major order, or a flat list for strings."""
     datatype = datatype_of(array)
     return datatype, array.shape, array.ravel().tolist() if datatype == "BYTES" else array.tobytes()
 

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import functools
-import logging
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from inferq import submit
 from inferq.aio import AsyncClient
+from inferq.concurrency.background import Background
 from inferq.concurrency.coalescer import Coalescer, settle
-from inferq.errors import InferqError
 from inferq.jobs import AsyncJob
 from inferq.jobstore.jobs import unknown_job
 from inferq.jobstore.submitter import NewJob
@@ -24,7 +23,6 @@ from inferq_gateway.memory.budget import FREE_BYTES, Budget
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Array | Tensors)
-log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 2
 _CLOSE_SECONDS = 2
@@ -59,7 +57,7 @@ class Service:
         self.deployment = q.deployment
         self.budget = Budget(q.settings)
         self._connect = lambda: self.deployment
-        self._background: set[asyncio.Future[Any]] = set()
+        self.spawn = Background()
         self._grouper: RequestGrouper[list[NewJob], bytes] = RequestGrouper(
             lambda group: self.spawn(self._submit_group(group))
         )
@@ -100,7 +98,7 @@ class Service:
 
         if not self.budget.has_share:
             return await submit.with_cached_spec(self.deployment, model, attempt)
-        # A hope that fails would need the inputs again.
+        # A cached spec that is out of date would need the inputs again.
         return await run(await self.budget.spend(_emptying(inputs, new_job(None))))
 
     async def fetch(
@@ -175,7 +173,7 @@ class Service:
 
     def _withdraw_if_left(self, job_id: str, ended: asyncio.Future[bytes]) -> None:
         if ended.cancelled():
-            self.spawn(self._withdraw(job_id))
+            self.spawn(self._withdrawals(job_id))
 
     async def _forget_soon(self) -> None:
         """Many at a time, since each write may cost Redis an fsync that the next caller would wait for."""
@@ -183,23 +181,9 @@ class Service:
         ids, self._delivered = self._delivered, []
         await asyncio.gather(*map(self.deployment.jobs.forget, ids))
 
-    async def _withdraw(self, job_id: str) -> None:
-        await self._withdrawals(job_id)
-
     async def _withdraw_together(self, ids: list[str]) -> list[None]:
         await self.deployment.submitter.withdraw(ids)
         return [None] * len(ids)
-
-    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
-        """Goes on with `work` after the reply."""
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._done)
-
-    def _done(self, future: asyncio.Future[Any]) -> None:
-        self._background.discard(future)
-        if not future.cancelled() and (error := future.exception()):
-            log.warning("%s", error, exc_info=None if isinstance(error, InferqError) else error)
 
     async def readiness(self) -> dict[str, bool]:
         """Which of the things that a job needs are there."""
@@ -217,5 +201,5 @@ class Service:
     async def close(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
-                while self._background:
-                    await asyncio.gather(*self._background, return_exceptions=True)
+                while self.spawn.tasks:
+                    await asyncio.gather(*self.spawn.tasks, return_exceptions=True)

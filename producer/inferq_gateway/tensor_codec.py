@@ -3,14 +3,13 @@
 import asyncio
 import json
 import math
-import struct
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 import orjson
 
-from inferq import tensors
+from inferq import tensors, triton
 from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.tensors import DTYPES, Array
@@ -21,7 +20,6 @@ Data = bytes | memoryview
 _LARGE_BYTES = 64 * 1024
 _MOST_AXES = 32
 _MOST_ELEMENTS = 1 << 56  # times any element's size, still within NumPy's index type
-_LENGTH = struct.Struct("<I")
 
 
 def bad(message: str) -> InferqError:
@@ -71,12 +69,7 @@ def from_bytes(name: str, datatype: Any, shape: Any, data: Data) -> Array:
 
 
 def _split(name: str, data: Data, count: int) -> list[bytes]:
-    elements: list[bytes] = []
-    end = 0
-    while len(elements) < count and end + _LENGTH.size <= len(data):
-        start = end + _LENGTH.size
-        end = start + _LENGTH.unpack_from(data, end)[0]
-        elements.append(bytes(data[start:end]))
+    elements, end = triton.split_strings(data, count)
     if end != len(data):
         raise bad(f"The lengths of the {count:,} elements of input {shown(name)} do not add up to {len(data):,} bytes.")
     return elements
@@ -108,7 +101,7 @@ def strings(array: Array) -> list[bytes]:
 def to_bytes(array: Array) -> bytes:
     if array.dtype != object:
         return array.tobytes()
-    return b"".join(_LENGTH.pack(len(each)) + each for each in strings(array))
+    return triton.join_strings(strings(array))
 
 
 def to_values(array: Array) -> object:

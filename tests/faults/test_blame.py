@@ -14,6 +14,8 @@ from tests.support.pictures import cosine, picture
 from tests.support.processes import limit_files, until
 from tests.support.stacks import redis_of, s3_of
 
+pytestmark = pytest.mark.slow
+
 
 def report_of(q, supervisor):
     return next(worker for worker in q.workers() if f"-{supervisor.pid}-" in worker.name)

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
+import pytest
 
 from inferq import InferqError
 from tests.support.checks import assert_run_right
@@ -23,6 +24,8 @@ from tests.support.origin import Origin
 from tests.support.pictures import cosine, picture
 from tests.support.processes import limit_files, processes_of, until, workers_of
 from tests.support.stacks import read_object, redis_of
+
+pytestmark = pytest.mark.slow
 
 KINDS = {"url": 29, "bytes": 15, "keyed": 10, "staged": 1, "on disk": 1, "infer": 38, "large": 1, "bad": 5}
 FAULTS = ["worker", "redis-server", "full disk", "store outage", "worker", "minio", "origin outage", "frozen worker"]

@@ -13,6 +13,8 @@ from tests.support.pictures import cosine, picture
 from tests.support.processes import until
 from tests.support.stacks import bucket_keys, read_object
 
+pytestmark = pytest.mark.slow
+
 
 def stored(q, key):
     try:

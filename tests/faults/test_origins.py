@@ -12,6 +12,8 @@ from tests.support.origin import Origin
 from tests.support.pictures import picture
 from tests.support.processes import until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_dead_host_is_paused_while_a_run_goes_on_and_then_its_rows_fail(q, hire, origin, listed, tmp_path):
     hire(download_seconds=2, outage_seconds=5)

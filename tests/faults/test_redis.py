@@ -15,6 +15,8 @@ from tests.support.processes import until
 from tests.support.servers import Servers
 from tests.support.stacks import redis_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def limit_memory(stack):

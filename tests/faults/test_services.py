@@ -16,6 +16,8 @@ from tests.support.pictures import picture
 from tests.support.processes import processes_of, until
 from tests.support.stacks import bucket_keys, redis_of
 
+pytestmark = pytest.mark.slow
+
 OUTAGE_SECONDS = int(os.environ.get("S3_OUTAGE_SECONDS", 12))
 
 
@@ -27,7 +29,7 @@ def service(stack, name):
 @pytest.fixture
 def daemon(stack):
     """While this is suspended, nothing that is killed comes back."""
-    (process,) = processes_of(stack.settings.home, "inferq_ops.stack.daemon")
+    (process,) = processes_of(stack.settings.home, "stack/daemon.py")
     yield process
     process.resume()
 
@@ -210,8 +212,8 @@ def test_nothing_outlives_its_use(q, hire, origin, stack, tmp_path):
     server, before = redis_of(stack), bucket_keys(stack, "staging/")
     with Client(stack.settings, record_seconds=2) as brief:
         queued = brief.embed(bytes(300_000), "light")
-        brief.embed(origin.url(1), "light").cancel()
-        time.sleep(2.5)
+        (cancelled := brief.embed(origin.url(1), "light")).cancel()
+        until(lambda: not server.exists(f"celery-task-meta-{cancelled.id}"))
         assert queued.status().state == "queued"
         worker = hire(record_seconds=2)
         jobs = [queued, *brief.embed_many([*map(origin.url, range(50)), origin.base], "light")]

@@ -18,6 +18,8 @@ from tests.support.servers import Servers
 from tests.support.stacks import s3_of
 from tests.support.store_proxy import StoreProxy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def photos(stack):

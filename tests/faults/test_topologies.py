@@ -16,6 +16,8 @@ from tests.support.origin import Origin
 from tests.support.processes import Command, until
 from tests.support.servers import PASSWORD, Servers
 
+pytestmark = pytest.mark.slow
+
 
 def client_of(variables):
     return Client(Settings().joining(variables))

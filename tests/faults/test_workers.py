@@ -22,6 +22,8 @@ from tests.support.pictures import cosine, picture
 from tests.support.processes import until
 from tests.support.stacks import read_object, redis_of
 
+pytestmark = pytest.mark.slow
+
 
 def family(supervisor):
     return [psutil.Process(supervisor.pid), *psutil.Process(supervisor.pid).children()]

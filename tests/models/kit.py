@@ -15,9 +15,10 @@ from safetensors.numpy import save_file
 
 from inferq.specs import Preprocess
 from inferq_models import samples
-from inferq_models.embedding import extract, feed
+from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels
 from inferq_models.runtime.backend import Device
+from inferq_models.runtime.pooling import extract
 from inferq_models.runtime.runner import OnnxRunner
 
 DOUBLE = "(float[N,4] x) => (float[N,4] y) { y = Add(x, x) }"

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from inferq.specs import ImageInput, ModelSpec, TensorSpec
-from inferq_models.embedding import feed
 from inferq_models.formats import hf_processor
+from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels
 from tests.models.kit import embedder, encode, photo, runner, write
 

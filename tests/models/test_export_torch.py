@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from inferq_models.embedding import feed
+from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels
 from tests.models.kit import encode, photo, runner
 

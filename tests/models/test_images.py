@@ -258,7 +258,7 @@ def test_threads_do_not_disturb_each_other():
 
 def test_what_a_worker_imports_is_light():
     script = (
-        "import sys, inferq_models.images.pixels, inferq_models.embedding, inferq_models.upload.gather;"
+        "import sys, inferq_models.images.pixels, inferq_models.runtime.pooling, inferq_models.upload.gather;"
         "import inferq_models.runtime.runner;"
         "assert not {'onnx', 'tritonclient', 'huggingface_hub', 'torch'} & set(sys.modules)"
     )

@@ -7,6 +7,8 @@ from PIL import Image, ImageDraw
 from inferq.errors import InferqError
 from tests.models.kit import cosine, decode, embedder, encode, runner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def embed(shared, from_hub):

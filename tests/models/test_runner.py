@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from inferq.errors import InferqError
-from inferq_models.embedding import extract
 from inferq_models.runtime.backend import Device
+from inferq_models.runtime.pooling import extract
 from inferq_models.runtime.runner import OnnxRunner
 from tests.models.kit import DOUBLE, EIGHT_PIXELS, MEAN_COLOUR, model, runner
 

@@ -55,9 +55,9 @@ def test_up_says_that_the_disk_is_full_and_goes_on_once_there_is_room(cli, disk,
         for seed, job in enumerate(jobs):
             assert cosine(job.result(60), graphs.light_embedding(picture(seed))) > 0.999
 
-        (daemon,) = processes_of(home, "inferq_ops.stack.daemon")
+        (daemon,) = processes_of(home, "stack/daemon.py")
         daemon.kill()
-        until(lambda: set(processes_of(home, "inferq_ops.stack.daemon")) - {daemon})
+        until(lambda: set(processes_of(home, "stack/daemon.py")) - {daemon})
         until((disk.outside / "home/services.json").exists)
         assert q.embed(picture(7), "light").wait(60).state == "succeeded"
     up.terminate()

@@ -102,6 +102,7 @@ def test_two_commands_at_once_in_an_empty_home_both_succeed(own_cli, home, tmp_p
     until(lambda: not processes_of(home), 5)
 
 
+@pytest.mark.slow
 def test_the_default_model_is_added_on_first_use_and_matches_the_reference(own_cli, tmp_path, shared):
     names = (shared / "reference/photos.txt").read_text().split()[:12]
     done = own_cli("embed", *(shared / "photos" / name for name in names), "-o", tmp_path / "out")
@@ -110,6 +111,7 @@ def test_the_default_model_is_added_on_first_use_and_matches_the_reference(own_c
     assert min(map(cosine, load_run(tmp_path / "out")[0], reference)) >= 0.999
 
 
+@pytest.mark.slow
 def test_the_library_gets_the_default_model_on_first_use_too(q):
     jobs = q.embed_many([picture(1), picture(1, kind="BMP"), picture(2)])
     first, same, other = (job.result(240) for job in jobs)

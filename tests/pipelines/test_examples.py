@@ -121,6 +121,7 @@ def run_script(command, client, name, source, script, *arguments):
     return subprocess.run(line, env=command.env, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.slow
 def test_a_click_gives_a_picture_of_its_mask(command, client, origin, tmp_path):
     picture, file = Image.new("RGB", (320, 200), "white"), io.BytesIO()
     ImageDraw.Draw(picture).circle((230, 110), 60, "darkgreen")

@@ -261,7 +261,7 @@ def test_the_async_client_leaves_the_event_loop_free(stack, origin):
         origin.open.clear()
         async with AsyncClient(stack.settings) as client:
             waiting = asyncio.create_task((await client.embed(origin.url(11), "light", key="loop")).result(30))
-            await asyncio.sleep(0.2)
+            await asyncio.to_thread(until, lambda: origin.requests)
             assert not waiting.done()
             origin.open.set()
             await waiting

@@ -8,7 +8,8 @@ import numpy as np
 import psutil
 import pytest
 
-from inferq_models import builders, embedding
+from inferq_models import builders
+from inferq_models.images.feed import PIXELS, feed
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.index_check import Lookups
 from inferq_models.runtime.pixel_runner import PixelRunner
@@ -141,8 +142,8 @@ def compare(q, name, folder, device):
     folder = q.models.download(name, folder, extract=True) / str(spec.version)
     plain, feeding = OnnxRunner(spec, folder, Device()), PixelRunner(spec, folder, device)
     pixels = np.random.default_rng(0).integers(0, 256, (7, *spec.image.preprocess.fixed_size, 3), np.uint8)
-    expected = [plain.run(embedding.feed(spec, each), ["embedding"])["embedding"] for each in pixels]
-    batches = [feeding.run({embedding.PIXELS: pixels[:rows]}, ["embedding"])["embedding"] for rows in (7, 1, 3, 5)]
+    expected = [plain.run(feed(spec, each), ["embedding"])["embedding"] for each in pixels]
+    batches = [feeding.run({PIXELS: pixels[:rows]}, ["embedding"])["embedding"] for rows in (7, 1, 3, 5)]
     assert list(map(len, batches)) == [7, 1, 3, 5]
     return min(cosine(got, want) for batch in batches for got, want in zip(batch, expected, strict=False))
 

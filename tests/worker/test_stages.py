@@ -15,6 +15,7 @@ from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.work.backlog import Backlog, Lane
 from inferq_worker.work.health import Health
 from inferq_worker.work.item import Item
+from tests.support.processes import until
 
 
 def item(bulk=False):
@@ -27,7 +28,7 @@ def through_batcher(work, entries, rows=8):
     async def main():
         batcher = Batcher("model", work, BatchPolicy(1, rows, 1e6), Watchdog())
         batcher.row_seconds = 1e-6
-        await asyncio.sleep(0.002)
+        until(lambda: batcher._changed._waiters)  # Its thread is idle, so it sees all entries at once.
         futures = [batcher.submit(item(bulk), payload, key, count) for payload, key, count, bulk in entries]
         try:
             return await asyncio.gather(*futures, return_exceptions=True)

@@ -99,3 +99,11 @@ def test_an_engine_that_was_cut_short_is_built_again(gpu_workers, stack):
     psutil.Process(reports()[0].pid).kill()
     assert q.embed(picture(1), "light", reuse=False).wait(60).state == "succeeded"
     assert "whole" in {engine.read_text() for engine in engines}
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy"), [("inferq_worker.main", ["onnx", "pyarrow"]), ("inferq_ops.foreground", ["numpy", "celery"])]
+)
+def test_a_process_starts_without_the_libraries_that_it_may_never_need(module, heavy):
+    program = f"import sys, {module}; print([name for name in {heavy} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

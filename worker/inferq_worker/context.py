@@ -2,9 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Coroutine
-from typing import Any
 
+from inferq.concurrency.background import Background
 from inferq.concurrency.slots import Slots
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
@@ -35,8 +34,7 @@ class Context(Deployment):
     def __init__(self, settings: Settings, assignment: Assignment) -> None:
         super().__init__(settings, math.inf, FastStorage(settings, _S3_PATIENCE))
         self.redis.unchecked_rights += (("PSUBSCRIBE", f"/{self.redis.database}.celery.pidbox"),)
-        self._loop = asyncio.get_running_loop()
-        self._background: set[asyncio.Task[Any]] = set()
+        self.spawn = Background()
         self.assignment = assignment
         self.name = assignment.name
         self.cores = assignment.cores
@@ -56,11 +54,6 @@ class Context(Deployment):
         self.computing: dict[str, asyncio.Future[bytes | None]] = {}
         """The embeddings that jobs are computing now, by their URI."""
         self.redis_is_short = False
-
-    def spawn(self, coroutine: Coroutine[Any, Any, object]) -> None:
-        task = self._loop.create_task(coroutine)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
 
     async def spec(self, ref: str) -> ModelSpec:
         """Resolves a model. Jobs may name the default one before it exists, and then it is added here."""

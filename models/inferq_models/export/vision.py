@@ -15,12 +15,12 @@ from inferq.specs import ImageInput, ModelSpec, Preprocess, TensorSpec
 from inferq.tensors import Tensors
 from inferq.uploads import PREPROCESS_FILE
 from inferq_models import samples
-from inferq_models.embedding import feed
 from inferq_models.export.backbone import without_timm
 from inferq_models.export.convert import as_torch, check, converting, first_that_works
 from inferq_models.formats import hf_files, hf_processor
 from inferq_models.formats.declared import ENTRY
 from inferq_models.formats.files import HUB_CONFIG, read_json, refuse
+from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels
 
 _INPUT = "pixel_values"

@@ -6,10 +6,10 @@ from math import prod
 import onnx
 
 from inferq.specs import ImageInput, Preprocess, Shape, TensorSpec
-from inferq.tensors import DTYPES, show_shape
-from inferq_models.embedding import PIXEL_MASK
+from inferq.tensors import DTYPES, agree, show_shape
 from inferq_models.formats.declared import Declared
 from inferq_models.formats.files import refuse
+from inferq_models.images.feed import PIXEL_MASK
 
 Specs = tuple[TensorSpec, ...]
 
@@ -157,10 +157,6 @@ def _merge(what: str, tensor: TensorSpec, actual: TensorSpec) -> TensorSpec:
         return tensor
     # Where the graph fixes a length that the config leaves free, other lengths are refused at submit.
     return tensor.but(shape=tuple(map(max, inner, actual.shape)))
-
-
-def agree(one: Shape, other: Shape) -> bool:
-    return len(one) == len(other) and all(a == b or -1 in (a, b) for a, b in zip(one, other, strict=True))
 
 
 def _volume(shape: Shape) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """What a Python model gets when it imports `triton_python_backend_utils`."""
 
 import logging
-import struct
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NoReturn
@@ -9,10 +8,11 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
+from inferq import triton
 from inferq.tensors import DTYPES, Array
 from inferq_models.pipelines import host
-from inferq_models.pipelines.configs import TYPE_NUMBERS, ModelConfig
-from inferq_models.pipelines.exchange import (
+from inferq_models.pipelines.configs import TYPE_NUMBERS, ModelConfig  # noqa: F401
+from inferq_models.pipelines.exchange import (  # noqa: F401
     InferenceRequest,
     InferenceResponse,
     Tensor,
@@ -21,31 +21,6 @@ from inferq_models.pipelines.exchange import (
     as_bytes,
     type_number,
 )
-
-__all__ = [
-    "TRITONSERVER_MEMORY_CPU",
-    "TRITONSERVER_MEMORY_GPU",
-    "TRITON_STRING_TO_NUMPY",
-    "InferenceRequest",
-    "InferenceResponse",
-    "Logger",
-    "ModelConfig",
-    "PreferredMemory",
-    "Tensor",
-    "TritonError",
-    "TritonModelException",
-    "deserialize_bytes_tensor",
-    "get_input_config_by_name",
-    "get_input_tensor_by_name",
-    "get_model_dir",
-    "get_output_config_by_name",
-    "get_output_tensor_by_name",
-    "numpy_to_triton_type",
-    "serialize_byte_tensor",
-    "triton_string_to_numpy",
-    "triton_to_numpy_type",
-    "using_decoupled_model_transaction_policy",
-]
 
 TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = "CPU", "GPU"
 TRITON_STRING_TO_NUMPY = {f"TYPE_{name.replace('BYTES', 'STRING')}": dtype.type for name, dtype in DTYPES.items()}
@@ -113,17 +88,11 @@ def numpy_to_triton_type(data_type: DTypeLike) -> int | None:
 
 
 def serialize_byte_tensor(input_tensor: Array) -> bytes:
-    """Each element after its length, which takes four bytes."""
-    return b"".join(struct.pack("<I", len(each)) + each for each in as_bytes(input_tensor).flat)
+    return triton.join_strings(as_bytes(input_tensor).flat)
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:
-    data, elements, end = bytes(encoded_tensor), [], 0
-    while end < len(data):
-        start = end + 4
-        end = start + int.from_bytes(data[end:start], "little")
-        elements.append(data[start:end])
-    return np.array(elements, object)
+    return np.array(triton.split_strings(bytes(encoded_tensor))[0], object)
 
 
 def _tensor(tensors: Iterable[Tensor], name: str) -> Tensor | None:

@@ -9,6 +9,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 
 from inferq.specs import ModelSpec, split_ref
 from inferq.tensors import DTYPES
+from inferq.triton import config_fields
 from inferq_models.formats import triton_config
 from inferq_models.formats.declared import Parameters
 
@@ -64,31 +65,11 @@ class ModelConfig:
 
 
 def to_json(message: Any) -> str:
-    return json.dumps(_plain(message))
+    return json.dumps(config_fields(message))
 
 
 def from_json(text: str) -> Any:
     return json_format.Parse(text, schema.ModelConfig())
-
-
-def _plain(message: Any) -> dict[str, Any]:
-    """Protobuf's own JSON has 64-bit numbers, such as dims, as strings. Triton's has them as numbers."""
-
-    def convert(field: Any, value: Any) -> Any:
-        if field.enum_type:
-            return field.enum_type.values_by_number[value].name
-        return _plain(value) if field.message_type else value
-
-    fields: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if isinstance(value, Mapping):
-            fields[field.name] = {key: convert(field.message_type.fields[1], each) for key, each in value.items()}
-        elif hasattr(value, "extend"):
-            fields[field.name] = [convert(field, each) for each in value]
-        elif not field.has_presence or message.HasField(field.name):
-            fields[field.name] = convert(field, value)
-    return fields
 
 
 def render(spec: ModelSpec, parameters: Parameters, source: Any) -> str:

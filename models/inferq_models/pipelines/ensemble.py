@@ -6,9 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec, Step, TensorSpec
-from inferq.tensors import Tensors, check_inputs, show_shape
+from inferq.tensors import Tensors, agree, check_inputs, show_shape
 from inferq_models.formats.files import refuse
-from inferq_models.formats.signature import agree
 
 RunStep = Callable[[str, Tensors, Sequence[str]], Awaitable[Tensors]]
 

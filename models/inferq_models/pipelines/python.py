@@ -21,7 +21,6 @@ from inferq_models.faults import NO_ROOM, disk_fault
 from inferq_models.formats import triton_config
 from inferq_models.pipelines import configs, host
 from inferq_models.pipelines.exchange import InferenceRequest, InferenceResponse, Tensor, TritonError, as_bytes
-from inferq_models.pipelines.graphs import Graphs
 from inferq_models.pipelines.namespace import Namespace
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.runner import reshape
@@ -53,6 +52,8 @@ class Program:
     """What the instances of one version share. `home` is the version's folder in Triton's layout."""
 
     def __init__(self, spec: ModelSpec, home: Path, device: Device) -> None:
+        from inferq_models.pipelines.graphs import Graphs  # A worker with no Python model does without onnx.
+
         self.spec, self.home = spec, home
         self.label = spec.ref if spec.version else spec.name
         self.config = triton_config.read(home.parent / CONFIG)

@@ -43,7 +43,7 @@ class Runner(Protocol):
     device: Device
     provider: str
     takes_pixels: bool
-    """Whether `run` also takes decoded pictures, under the name `embedding.PIXELS`, and normalises them itself."""
+    """Whether `run` also takes decoded pictures, under the name `feed.PIXELS`, and normalises them itself."""
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         """The named outputs, or all if none is named."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from inferq_models.runtime.ort import ort
+from inferq_models.runtime.ort import small_session
 
 _QUANTISED = (b"Integer", b"QLinear", b"Quantize", b"QGemm", b"QAttention", b"NBits")  # parts of operators' names
 _PRODUCT = """<ir_version: 9, opset_import: ["": 19]>
@@ -23,10 +23,6 @@ def would_overflow(graph: Path) -> bool:
 def _overflows() -> bool:
     import onnx
 
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = ort.InferenceSession(
-        onnx.parser.parse_model(_PRODUCT).SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = small_session(onnx.parser.parse_model(_PRODUCT))
     (product,) = session.run(None, {"a": np.full((8, 64), 255, np.uint8), "b": np.full((64, 8), 127, np.int8)})
     return bool((product != 64 * 255 * 127).any())

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
 from inferq.tensors import DTYPES, Tensors
-from inferq_models.embedding import PIXELS
+from inferq_models.images.feed import PIXELS
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.ort import ort
 from inferq_models.runtime.runner import OnnxRunner
@@ -30,7 +30,7 @@ def can_feed(spec: ModelSpec) -> bool:
 
 
 def front_graph(spec: ModelSpec) -> onnx.ModelProto:
-    """From uint8 pixels, channels last, to the model's input: what `embedding.feed` does, for a device."""
+    """From uint8 pixels, channels last, to the model's input: what `feed.feed` does, for a device."""
     assert spec.image
     assert spec.image.preprocess
     preprocess, dtype = spec.image.preprocess, DTYPES[spec.inputs[0].datatype]

@@ -21,7 +21,7 @@ from inferq_models.formats.declared import Candidate, Prepared
 from inferq_models.formats.files import list_files, place, read_json, refuse, too_large
 from inferq_models.pipelines.python import forbidden
 from inferq_models.runtime.backend import Device
-from inferq_models.upload import gather, pooling, precision, recognise
+from inferq_models.upload import embedding_output, gather, precision, recognise
 from inferq_models.upload.assemble import assemble, with_options
 from inferq_models.upload.pipeline_assemble import assemble as assemble_pipeline
 from inferq_models.upload.pipeline_candidate import PipelineCandidate, in_order
@@ -100,7 +100,7 @@ def _prepare_one(job: Job, candidate: Candidate, folder: Path, scratch: Path, re
     samples = None if candidate.companion else job.staging / SAMPLES_FOLDER
     if isinstance(candidate, PipelineCandidate):
         return assemble_pipeline(candidate, options, folder, samples, rehearsal)
-    candidate = pooling.add_output(with_options(candidate, options), scratch / "pooled")
+    candidate = embedding_output.add_output(with_options(candidate, options), scratch / "pooled")
     device = Device(threads=job.threads)
     if options.precision:
         candidate = precision.reduce(candidate, options, samples, scratch, device)

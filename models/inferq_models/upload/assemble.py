@@ -13,11 +13,11 @@ from inferq.storage.layout import CONFIG, SPEC, TOMBSTONE
 from inferq.tensors import Tensors, show_shape
 from inferq.uploads import PREPROCESS_FILE, UploadOptions
 from inferq_models import samples
-from inferq_models.embedding import embedding_shape, extract
 from inferq_models.formats import hf_processor, onnxfile, signature, triton_config
 from inferq_models.formats.declared import ENTRY, Candidate, Declared, Parameters
 from inferq_models.formats.files import inside, place, refuse
 from inferq_models.runtime.backend import Device
+from inferq_models.runtime.pooling import extract, pooled_shape
 from inferq_models.runtime.runner import OnnxRunner
 from inferq_models.upload import trial
 
@@ -48,8 +48,8 @@ def assemble(
 
     spec = spec.but(max_batch=_batch_size(spec, declared))
     given = (samples.given(spec, samples_folder) if samples_folder else []) or candidate.samples
-    result = trial.run(spec, runner, [given] if given else samples.made_up(spec, trial.ROWS), made_up=not given)
-    if spec.max_batch and (mixing := trial.row_mixing(spec, runner, result)):
+    result = trial.run(spec, runner.run, [given] if given else samples.made_up(spec, trial.ROWS), made_up=not given)
+    if spec.max_batch and (mixing := trial.row_mixing(spec, runner.run, result)):
         if declared.max_batch:
             raise not_batchable(spec, mixing)
         spec = spec.but(max_batch=0)
@@ -137,7 +137,9 @@ def embedding(spec: ModelSpec, first: Tensors, parameters: Parameters) -> Embedd
         normalize=parameters.normalize,
         keep_batch_axis=parameters.keep_batch_axis,
     )
-    pooled = {name: embedding_shape(settings, shape) for name, shape in shapes.items()}
+    pooled = {
+        name: (1,) * settings.keep_batch_axis + pooled_shape(shape, settings.pooling) for name, shape in shapes.items()
+    }
     settings = settings.but(shapes={name: None if -1 in shape else shape for name, shape in pooled.items()})
     if output:
         try:

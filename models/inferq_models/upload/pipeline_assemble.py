@@ -1,10 +1,11 @@
 """Turns the candidate of a Python model or an ensemble into a checked version."""
 
 import contextlib
+import functools
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +29,6 @@ from inferq_models.upload.pipeline_candidate import PipelineCandidate
 from inferq_models.upload.rehearsal import Rehearsal
 
 _MADE_UP_TRIES = 3
-
-
-@dataclass(frozen=True)
-class _Runner:
-    rehearsal: Rehearsal
-    spec: ModelSpec
-    folder: Path
-
-    def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
-        return self.rehearsal.run(self.spec, self.folder, inputs, outputs)
 
 
 def assemble(
@@ -181,7 +172,7 @@ def _tried(
 ) -> ModelSpec:
     """The spec with what the trial shows. Code may rightly reject made-up inputs, so only real samples must pass."""
     given = samples.given(spec, samples_folder) if samples_folder else []
-    runner = _Runner(rehearsal, spec, folder)
+    runner = functools.partial(rehearsal.run, spec, folder)
     unshaped = spec.but(outputs=tuple(each.but(shape=None) for each in spec.outputs))
 
     def attempt(subject: ModelSpec) -> trial.Trial | None:

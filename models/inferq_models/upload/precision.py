@@ -11,11 +11,11 @@ from inferq.specs import Agreement, ModelSpec
 from inferq.tensors import Array, Tensors
 from inferq.uploads import UploadOptions
 from inferq_models import samples
-from inferq_models.embedding import extract
 from inferq_models.formats import onnxfile, weights
 from inferq_models.formats.declared import ENTRY, Candidate
 from inferq_models.formats.files import list_files, refuse
 from inferq_models.runtime.backend import Device
+from inferq_models.runtime.pooling import extract
 from inferq_models.runtime.runner import OnnxRunner
 from inferq_models.upload import quantise
 from inferq_models.upload.assemble import assemble

@@ -1,9 +1,8 @@
 """Runs a model before it is accepted, to see that it works and whether its rows are independent."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -16,8 +15,7 @@ ROWS = 3
 _SLOW = 2.0
 
 
-class Runner(Protocol):
-    def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors: ...
+Run = Callable[[Tensors, Sequence[str]], Tensors]
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,12 @@ class Trial:
     seconds: float
 
 
-def run(spec: ModelSpec, runner: Runner, candidates: Iterable[Sequence[Tensors]], *, made_up: bool) -> Trial:
+def run(spec: ModelSpec, model: Run, candidates: Iterable[Sequence[Tensors]], *, made_up: bool) -> Trial:
     """Runs the first set of samples that the model accepts."""
     failures = []
     for samples in candidates:
         try:
-            outputs, seconds = _timed(runner, samples[0])
+            outputs, seconds = _timed(model, samples[0])
         except WorkerFault:
             raise
         except InferqError as error:
@@ -48,13 +46,13 @@ def run(spec: ModelSpec, runner: Runner, candidates: Iterable[Sequence[Tensors]]
                 )
         # Warming up is a negligible part of a slow model's first run.
         if seconds < _SLOW:
-            seconds = min(seconds, _timed(runner, samples[0])[1])
+            seconds = min(seconds, _timed(model, samples[0])[1])
         return Trial(samples, outputs, seconds / max(_rows(samples[0]) if spec.max_batch else 1, 1))
     remedy = " The inputs were made up; give real ones with --samples." if made_up else ""
     raise refuse(f"The trial run failed. {failures[0]}{remedy}")
 
 
-def row_mixing(spec: ModelSpec, runner: Runner, trial: Trial) -> str | None:
+def row_mixing(spec: ModelSpec, model: Run, trial: Trial) -> str | None:
     """How the model's answer for a batch differs from its answers for the rows alone, if it does."""
     first = {name: array[:1] for name, array in trial.samples[0].items()}
     rows = [
@@ -67,7 +65,7 @@ def row_mixing(spec: ModelSpec, runner: Runner, trial: Trial) -> str | None:
         rows.append({name: _altered(array) for name, array in first.items()})
 
     known = [trial.first] if _rows(trial.samples[0]) == 1 else []
-    alone = known + [_outputs_if_any(runner, row) for row in rows[len(known) :]]
+    alone = known + [_outputs_if_any(model, row) for row in rows[len(known) :]]
     # A made-up row that the model refuses says nothing about batches.
     usable = [(row, result) for row, result in zip(rows, alone, strict=True) if result]
     if len(usable) == 1 and spec.max_batch > 1:
@@ -76,7 +74,7 @@ def row_mixing(spec: ModelSpec, runner: Runner, trial: Trial) -> str | None:
         return "it fails on a single row"
     try:
         batch = {name: np.concatenate([row[name] for row, _ in usable]) for name in first}
-        together = runner.run(batch, ()) if len(usable) > 1 else usable[0][1]
+        together = model(batch, ()) if len(usable) > 1 else usable[0][1]
     except WorkerFault:
         raise
     except InferqError as error:
@@ -91,14 +89,14 @@ def row_mixing(spec: ModelSpec, runner: Runner, trial: Trial) -> str | None:
     return None
 
 
-def _timed(runner: Runner, inputs: Tensors) -> tuple[Tensors, float]:
+def _timed(model: Run, inputs: Tensors) -> tuple[Tensors, float]:
     start = time.perf_counter()
-    return runner.run(inputs, ()), time.perf_counter() - start
+    return model(inputs, ()), time.perf_counter() - start
 
 
-def _outputs_if_any(runner: Runner, inputs: Tensors) -> Tensors:
+def _outputs_if_any(model: Run, inputs: Tensors) -> Tensors:
     try:
-        return runner.run(inputs, ())
+        return model(inputs, ())
     except WorkerFault:
         raise
     except InferqError:

@@ -1,13 +1,11 @@
-"""What the commands share: reaching a stack or starting one, and printing."""
+"""What every command uses: running a call on a stack, and printing. It imports nothing that is slow to load."""
 
 import asyncio
 import contextlib
-import itertools
 import json
 import logging
-import os
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,14 +14,6 @@ from rich.table import Table
 
 from inferq.display import printable
 from inferq.errors import InferqError
-from inferq.host.home import up_notice
-from inferq.policy import Policy
-from inferq.settings import DEFAULT_POOL, PRIVATE_POOL, Settings
-from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, ModelSpec
-from inferq_ops.stack import LocalStack
-from inferq_ops.stack.health import Health
-from inferq_ops.stack.local import Workers
-from inferq_worker.host import assignments
 
 if TYPE_CHECKING:
     from inferq.aio import AsyncClient
@@ -38,6 +28,17 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
     logging.basicConfig(format="inferq: %(message)s")
     return asyncio.run(coroutine)
+
+
+def ask(call: "Callable[[AsyncClient], Awaitable[T]]", **how: Any) -> T:
+    """Gives `call` a client. `how` goes to `connection.connected`."""
+    from inferq_ops.cli.connection import connected
+
+    async def connect_and_call() -> T:
+        async with connected(**how) as q:
+            return await call(q)
+
+    return run(connect_and_call())
 
 
 def print_json(value: object) -> None:
@@ -59,104 +60,6 @@ def show_time(seconds: float | None) -> str | None:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else None
 
 
-def is_standing(settings: Settings | None = None) -> bool:
-    """Whether there is a deployment, or an `inferq up`, that outlasts this command."""
-    settings = settings or Settings.load()
-    return bool(settings.redis_url) or up_notice(settings.home).is_held()
-
-
-@contextlib.asynccontextmanager
-async def connected(
-    *,
-    workers: bool,
-    allow_fetch: Sequence[str] = (),
-    allow_output: Sequence[str] = (),
-    private: bool = True,
-    gpus: bool = True,
-    many: bool = False,
-) -> AsyncIterator["AsyncClient"]:
-    """A client of the deployment, of the stack that `inferq up` runs, or of one that lasts as long as the block.
-
-    Workers started here may read what this command was given, so they take only its work, from a private pool.
-    With `private=False` they take the jobs that wait in the home instead. Unless there are `many` jobs or rows, one
-    process is enough.
-    """
-    settings = Settings.load()
-    Policy([*settings.fetch_allow, *allow_fetch])
-    stack, own = LocalStack(settings), None
-    with contextlib.closing(stack), contextlib.ExitStack() as exits:
-        standing = is_standing(settings)
-        if not settings.redis_url:
-            stack.join()
-            if workers and not standing:
-                own = _start_workers(stack, allow_fetch, allow_output, private, gpus, None if many else 1)
-        from inferq.aio import AsyncClient  # While the services and the workers start.
-
-        if not settings.redis_url:
-            stack.services.wait_until_ready()
-            if standing:
-                stack.close()
-            exits.callback(asyncio.create_task(_report(stack.services.health)).cancel)
-        async with AsyncClient(stack.settings) as client, _minding(client, own, workers):
-            yield client
-
-
-async def _report(health: Health) -> None:
-    while True:
-        health.report()
-        await asyncio.sleep(1)
-
-
-def _start_workers(
-    stack: LocalStack, fetch: Sequence[str], output: Sequence[str], private: bool, gpus: bool, count: int | None
-) -> Workers:
-    pool, given = PRIVATE_POOL + os.urandom(6).hex() if private else None, stack.settings
-    changes = {"fetch_allow": (*given.fetch_allow, *fetch), "output_allow": (*given.output_allow, *output)}
-    stack.settings = given.model_copy(update={**changes, "pool": pool, "grace_seconds": 0})
-    return stack.start_workers(assignments.plan(count, [pool or DEFAULT_POOL], assignments.Choice(cpu=not gpus)))
-
-
-@contextlib.asynccontextmanager
-async def _minding(client: "AsyncClient", own: Workers | None, needed: bool) -> AsyncIterator[None]:
-    """Ends the block if the command's own workers cannot work, and says so if it waits for others in vain."""
-    command = asyncio.current_task()
-    assert command
-
-    async def mind() -> str | None:
-        """Answers why the block was ended."""
-        said, unhealthy_checks = None, 0
-        for turn in itertools.count(1):
-            await asyncio.sleep(0.1)
-            if own and own.ended.done():
-                command.cancel()
-                return f"{own.ended.exception()} (see {client.settings.home / 'logs' / 'worker.log'})"
-            if turn % 30:
-                continue
-            with contextlib.suppress(InferqError):
-                workers = [
-                    each for each in await client.workers() if not own or client.settings.pool in (None, *each.pools)
-                ]
-                stuck = bool(workers) and all(each.health == "unhealthy" for each in workers)
-                unhealthy_checks = unhealthy_checks + 1 if stuck else 0
-                if own and unhealthy_checks == 3:
-                    command.cancel()
-                    return workers[0].problem
-                if not workers and not own and not said:
-                    err.print(said := "No worker is running, so this waits. Start one with `inferq worker`.")
-        return None
-
-    minder = asyncio.create_task(mind()) if needed else None
-    try:
-        yield
-    except asyncio.CancelledError:
-        if minder and minder.done():
-            raise InferqError("unavailable", str(minder.result())) from None
-        raise
-    finally:
-        if minder:
-            minder.cancel()
-
-
 async def waited(job: "AsyncJob[T]", doing: str) -> T:
     """The job's result, with a spinner meanwhile, and the reason if it has to wait."""
     started, note = time.monotonic(), None
@@ -172,17 +75,3 @@ async def waited(job: "AsyncJob[T]", doing: str) -> T:
         finally:
             result.cancel()
         return result.result()
-
-
-async def ensure_model(client: "AsyncClient", ref: str | None) -> ModelSpec:
-    """Resolves `ref`. The default model is downloaded here on its first use, where its progress can be seen."""
-    deployment, ref = client.deployment, ref or DEFAULT_MODEL
-    if await deployment.catalog.find(ref) is None and await deployment.awaits_default(ref):
-        err.print(f"Adding the default model {DEFAULT_MODEL} from {DEFAULT_MODEL_SOURCE}, once.")
-        try:
-            await waited(await client.models.upload(DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, version=1), "Building it...")
-        except InferqError as error:
-            if error.code != "conflict":
-                raise
-        return await deployment.added_default()
-    return await deployment.catalog.resolve(ref)

@@ -1,12 +1,19 @@
 """`inferq embed`: one image as a job, or any number as a bulk run."""
 
+import asyncio
 import functools
+import importlib
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from inferq.display import printable, redact
+from inferq.errors import InferqError
+from inferq.host.home import write_whole
+from inferq.policy import file_rule, path_of
+from inferq_ops.cli import common
 from inferq_ops.cli.options import Json
 from inferq_ops.cli.runs import see_through
 
@@ -44,16 +51,14 @@ def embed(
     as_json: Json = False,
 ) -> None:
     """Embed images. The same command again resumes a run that was cut short."""
-    from inferq.display import redact
-    from inferq.errors import InferqError
-    from inferq_ops.cli import common
+    from inferq_ops.cli import connection
 
     single = out.lower().endswith(".npy")
     if single and (sources[1:] or out.startswith("s3://") or column or detach or per_image or retry_failed):
         raise typer.BadParameter(
             "a .npy output is a local file for one image. For a run, name a folder or an s3:// prefix."
         )
-    if detach and not (out.startswith("s3://") and common.is_standing()):
+    if detach and not (out.startswith("s3://") and connection.is_standing()):
         raise typer.BadParameter(
             "--detach needs a stack that outlives this command (`inferq up`, or INFERQ_REDIS_URL) and an s3:// output."
         )
@@ -67,26 +72,20 @@ def embed(
         return common.run(_one(sources[0], Path(out), model, embedding_output, rules, as_json))
 
     async def bulk() -> int:
-        import asyncio
-        import importlib
 
         from inferq.runs import api
+        from inferq.runs.options import Options
+
+        options = Options(
+            model=model, column=column, per_image=per_image, retry_failed=retry_failed, output=embedding_output
+        )
 
         loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.driver"))
         outputs = [out] if out.startswith("s3://") else []
-        async with common.connected(workers=not detach, allow_fetch=rules, allow_output=outputs, many=True) as q:
+        async with connection.connected(workers=not detach, allow_fetch=rules, allow_output=outputs, many=True) as q:
             await loading
-            run = await api.begin(
-                lambda: q.deployment,
-                sources,
-                out,
-                model=model,
-                column=column,
-                per_image=per_image,
-                retry_failed=retry_failed,
-                output=embedding_output,
-                resolve=functools.partial(common.ensure_model, q),
-            )
+            resolve = functools.partial(connection.ensure_model, q)
+            run = await api.begin(lambda: q.deployment, sources, out, options, resolve=resolve)
             try:
                 if not detach:
                     return await see_through(q.deployment, run, as_json)
@@ -110,7 +109,6 @@ def embed(
 
 def _named(sources: list[str]) -> list[str]:
     """Fetch rules for what the command line names. A manifest in S3 stands for the folder that it lies in."""
-    from inferq.policy import file_rule
 
     local = [Path(each) for each in sources if "://" not in each and each != "-"]
     # Single files are staged in packs instead: a shell pattern may name more of them than a variable can hold.
@@ -123,12 +121,8 @@ def _named(sources: list[str]) -> list[str]:
 
 
 async def _one(source: str, out: Path, model: str | None, output: str | None, rules: list[str], as_json: bool) -> None:
-    from inferq.display import printable
-    from inferq.errors import InferqError
-    from inferq.host.home import write_whole
-    from inferq.policy import path_of
     from inferq.tensors import to_npy
-    from inferq_ops.cli import common
+    from inferq_ops.cli import connection
 
     path = path_of(source) if source.startswith("file://") else Path(source)
     if (
@@ -137,8 +131,8 @@ async def _one(source: str, out: Path, model: str | None, output: str | None, ru
         or path.suffix.lower() in (".txt", ".csv", ".tsv", ".jsonl", ".parquet", ".gz", ".tar")
     ):
         raise typer.BadParameter(f"{printable(str(out))} can hold one image. For many, name a folder as the output.")
-    async with common.connected(workers=True, allow_fetch=rules) as q:
-        spec = await common.ensure_model(q, model)
+    async with connection.connected(workers=True, allow_fetch=rules) as q:
+        spec = await connection.ensure_model(q, model)
         job = await q.embed(source if source.lower().startswith(_URLS) else path, model=spec.ref, output=output)
         vector = await job.result()
     try:

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from inferq.host.home import up_notice
+
 
 def gateway(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -12,7 +14,6 @@ def gateway(
     no_token: Annotated[bool, typer.Option("--no-token", help="Ask for no token, and serve loopback only.")] = False,
 ) -> None:
     """Serve HTTP and gRPC in front of the running stack, or of the deployment that INFERQ_REDIS_URL names."""
-    from inferq.host.home import up_notice
     from inferq.settings import Settings
     from inferq_gateway.server import serve
     from inferq_worker import logs

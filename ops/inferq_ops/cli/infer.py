@@ -1,11 +1,16 @@
 """`inferq infer`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from inferq.host.home import write_whole
+from inferq_ops.cli import common
 from inferq_ops.cli.options import Json, read_tensors
+
+if TYPE_CHECKING:
+    from inferq.aio import AsyncClient
 
 
 def infer(
@@ -18,17 +23,15 @@ def infer(
 ) -> None:
     """Run tensors through a model."""
     from inferq import tensors
-    from inferq.host.home import write_whole
-    from inferq_ops.cli import common
+    from inferq_ops.cli import connection
 
     arrays = read_tensors(inputs)
 
-    async def call() -> tensors.Tensors:
-        async with common.connected(workers=True) as q:
-            await common.ensure_model(q, model)
-            return await common.waited(await q.infer(model, arrays, outputs=output, top_k=top_k), "Running...")
+    async def call(q: "AsyncClient") -> tensors.Tensors:
+        await connection.ensure_model(q, model)
+        return await common.waited(await q.infer(model, arrays, outputs=output, top_k=top_k), "Running...")
 
-    results = common.run(call())
+    results = common.ask(call, workers=True)
     if out:
         write_whole(out, tensors.to_npz(results))
     described = [{"name": name, "datatype": tensors.datatype_of(a), "shape": a.shape} for name, a in results.items()]

@@ -1,13 +1,17 @@
 """`inferq jobs`."""
 
+import asyncio
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from inferq.errors import InferqError
+from inferq_ops.cli import common
 from inferq_ops.cli.options import Json
 
 if TYPE_CHECKING:
+    from inferq.aio import AsyncClient
     from inferq.records import JobStatus, State
 
 app = typer.Typer(help="List, follow, cancel, retry and purge jobs.", no_args_is_help=True)
@@ -18,7 +22,6 @@ Ids = Annotated[list[str], typer.Argument(help="Job ids.", metavar="ID...")]
 
 
 def _print(statuses: "list[JobStatus]", as_json: bool) -> None:
-    from inferq_ops.cli import common
 
     if as_json:
         return common.print_json([status.as_json() for status in statuses])
@@ -39,25 +42,15 @@ def list_jobs(
     as_json: Json = False,
 ) -> None:
     """List the newest jobs."""
-    from inferq_ops.cli import common
 
-    async def call() -> "list[JobStatus]":
-        async with common.connected(workers=False) as q:
-            return await q.jobs(cast("State | None", state and state.value), limit)
-
-    _print(common.run(call()), as_json)
+    _print(common.ask(lambda q: q.jobs(cast("State | None", state and state.value), limit)), as_json)
 
 
 @app.command()
 def show(job_id: Annotated[str, typer.Argument(metavar="ID")], as_json: Json = False) -> None:
     """Show all that is known of a job."""
-    from inferq_ops.cli import common
 
-    async def call() -> "JobStatus":
-        async with common.connected(workers=False) as q:
-            return await q.job(job_id).status()
-
-    status = common.run(call())
+    status = common.ask(lambda q: q.job(job_id).status())
     if as_json:
         return common.print_json(status.as_json())
     fields: dict[str, Any] = vars(status) | {
@@ -77,15 +70,10 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Wait until jobs have ended. Exits 1 if none succeeded, and 3 if only some did."""
-    import asyncio
 
-    from inferq_ops.cli import common
-
-    async def call() -> "list[JobStatus]":
-        async with common.connected(workers=True, private=False, many=True) as q:
-            return await asyncio.gather(*(q.job(each).wait(timeout) for each in ids))
-
-    statuses = common.run(call())
+    statuses = common.ask(
+        lambda q: asyncio.gather(*(q.job(each).wait(timeout) for each in ids)), workers=True, private=False, many=True
+    )
     if as_json and len(ids) == 1:
         common.print_json(statuses[0].as_json())
     else:
@@ -97,16 +85,14 @@ def wait(
 @app.command()
 def cancel(ids: Ids, as_json: Json = False) -> None:
     """Cancel jobs. Exits 1 if one had already ended otherwise."""
-    from inferq_ops.cli import common
 
-    async def call() -> "list[JobStatus]":
-        async with common.connected(workers=False) as q:
-            jobs = [q.job(each) for each in ids]
-            for job in jobs:
-                await job.cancel()
-            return [await job.status() for job in jobs]
+    async def call(q: "AsyncClient") -> "list[JobStatus]":
+        jobs = [q.job(each) for each in ids]
+        for job in jobs:
+            await job.cancel()
+        return [await job.status() for job in jobs]
 
-    statuses = common.run(call())
+    statuses = common.ask(call)
     _print(statuses, as_json)
     raise typer.Exit(any(status.state != "cancelled" for status in statuses))
 
@@ -118,27 +104,24 @@ def retry(
     as_json: Json = False,
 ) -> None:
     """Submit failed jobs again. Each gets a new id."""
-    from inferq.errors import InferqError
-    from inferq_ops.cli import common
 
     if bool(ids) == failed:
         raise typer.BadParameter("Give either job ids or --failed.")
 
-    async def call() -> tuple[dict[str, str], int]:
-        retried, refused = {}, 0
-        async with common.connected(workers=False) as q:
-            for old in ids or [status.id for status in await q.jobs("failed", 1 << 40)]:
-                try:
-                    retried[old] = (await q.job(old).retry()).id
-                except InferqError as error:
-                    common.err.print(f"inferq: {error}")
-                    refused += 1
-                    continue
-                if failed:
-                    await q.job(old).forget()
-        return retried, refused
+    retried: dict[str, str] = {}
 
-    retried, refused = common.run(call())
+    async def call(q: "AsyncClient") -> int:
+        chosen = ids or [status.id for status in await q.jobs("failed", 1 << 40)]
+        for old in chosen:
+            try:
+                retried[old] = (await q.job(old).retry()).id
+            except InferqError as error:
+                common.err.print(f"inferq: {error}")
+            if failed and old in retried:
+                await q.job(old).forget()
+        return len(set(chosen)) - len(retried)
+
+    refused = common.ask(call)
     if as_json:
         common.print_json([{"id": new, "retry_of": old} for old, new in retried.items()])
     elif retried:
@@ -153,16 +136,14 @@ def purge(
     as_json: Json = False,
 ) -> None:
     """Drop the records of finished jobs, and their tensor outputs, to free Redis. Embeddings in S3 stay."""
-    from inferq_ops.cli import common
 
-    async def call() -> dict[str, int]:
-        async with common.connected(workers=False) as q:
-            purge = q.deployment.jobs.purge
-            return {
-                each.value: await purge(cast("State", each.value), older_than) for each in dict.fromkeys(state or Ended)
-            }
+    async def call(q: "AsyncClient") -> dict[str, int]:
+        purge = q.deployment.jobs.purge
+        return {
+            each.value: await purge(cast("State", each.value), older_than) for each in dict.fromkeys(state or Ended)
+        }
 
-    counts = common.run(call())
+    counts = common.ask(call)
     if as_json:
         return common.print_json(counts)
     return common.out.print(f"Purged {', '.join(f'{count:,} {name}' for name, count in counts.items())}.")

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from inferq.display import printable, size
+from inferq_ops.cli import common
 from inferq_ops.cli.options import Json, read_tensors
 
 if TYPE_CHECKING:
+    from inferq.aio import AsyncClient
     from inferq.specs import ModelSpec
 
 app = typer.Typer(help="Add, inspect, download, alias and remove models.", no_args_is_help=True)
@@ -29,15 +32,12 @@ def _embedding(spec: "ModelSpec") -> str | None:
 
 
 def _bytes(spec: "ModelSpec") -> str:
-    from inferq.display import size
 
     return size(sum(file.size for file in spec.files.values()))
 
 
 def _describe(spec: "ModelSpec") -> None:
-    from inferq.display import printable
     from inferq.tensors import show_shape
-    from inferq_ops.cli import common
 
     agreed = spec.agreement
     lines = [
@@ -78,30 +78,28 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Upload a model. A worker checks it and makes a trial run before the version exists."""
-    from inferq_ops.cli import common
 
     choices: dict[str, Any] = {"precision": precision and precision.value, "pooling": pooling and pooling.value}
     examples = read_tensors(example_input) if example_input else None
 
-    async def call() -> "list[ModelSpec]":
-        async with common.connected(workers=True, gpus=False) as q:
-            job = await q.models.upload(
-                name,
-                source,
-                version=version,
-                preprocess=preprocess,
-                samples=samples,
-                max_batch=max_batch,
-                embedding_output=embedding_output,
-                normalize=normalize or None,
-                pool=pool,
-                trust_pickle=trust_pickle,
-                example_inputs=examples,
-                **choices,
-            )
-            return [await q.models.get(ref) for ref in (await common.waited(job, "Checking the model...")).models]
+    async def call(q: "AsyncClient") -> "list[ModelSpec]":
+        job = await q.models.upload(
+            name,
+            source,
+            version=version,
+            preprocess=preprocess,
+            samples=samples,
+            max_batch=max_batch,
+            embedding_output=embedding_output,
+            normalize=normalize or None,
+            pool=pool,
+            trust_pickle=trust_pickle,
+            example_inputs=examples,
+            **choices,
+        )
+        return [await q.models.get(ref) for ref in (await common.waited(job, "Checking the model...")).models]
 
-    specs = common.run(call())
+    specs = common.ask(call, workers=True, gpus=False)
     if as_json:
         return common.print_json(specs[0].model_dump(mode="json") | {"models": [spec.ref for spec in specs]})
     common.out.print(f"Added {', '.join(spec.ref for spec in specs)}.")
@@ -111,13 +109,8 @@ def add(
 @app.command("list")
 def list_models(as_json: Json = False) -> None:
     """List every version of every model, with its aliases."""
-    from inferq_ops.cli import common
 
-    async def call() -> "tuple[list[ModelSpec], dict[str, str]]":
-        async with common.connected(workers=False) as q:
-            return await q.deployment.catalog.contents()
-
-    specs, aliases = common.run(call())
+    specs, aliases = common.ask(lambda q: q.deployment.catalog.contents())
     newest = {spec.name: spec.ref for spec in specs}
     named = [(spec, [name for name, to in aliases.items() if newest.get(to, to) == spec.ref]) for spec in specs]
     if as_json:
@@ -133,13 +126,8 @@ def list_models(as_json: Json = False) -> None:
 @app.command()
 def show(model: Ref, as_json: Json = False) -> None:
     """Show a model's inputs, outputs and settings."""
-    from inferq_ops.cli import common
 
-    async def call() -> "ModelSpec":
-        async with common.connected(workers=False) as q:
-            return await q.models.get(model)
-
-    spec = common.run(call())
+    spec = common.ask(lambda q: q.models.get(model))
     common.print_json(spec.model_dump(mode="json")) if as_json else _describe(spec)
 
 
@@ -150,36 +138,24 @@ def get(
     extract: Annotated[bool, typer.Option("--extract", help="Write the folder NAME, not an archive of it.")] = False,
 ) -> None:
     """Download a version as NAME.tar.gz, which uploads again unchanged."""
-    from inferq_ops.cli import common
 
-    async def call() -> Path:
-        async with common.connected(workers=False) as q:
-            return await q.models.download(model, out, extract=extract)
-
-    common.out.print(f"Wrote {common.run(call())}.")
+    common.out.print(f"Wrote {common.ask(lambda q: q.models.download(model, out, extract=extract))}.")
 
 
 @app.command()
 def alias(name: str, model: Ref) -> None:
     """Make NAME mean MODEL for jobs submitted from now on. This is also how to roll back."""
-    from inferq_ops.cli import common
 
-    async def call() -> "ModelSpec":
-        async with common.connected(workers=False) as q:
-            await q.models.alias(name, model)
-            return await q.models.get(name)
+    async def call(q: "AsyncClient") -> "ModelSpec":
+        await q.models.alias(name, model)
+        return await q.models.get(name)
 
-    common.out.print(f"{name} now means {common.run(call()).ref}.")
+    common.out.print(f"{name} now means {common.ask(call).ref}.")
 
 
 @app.command()
 def remove(model: Ref) -> None:
     """Remove an alias, NAME:VERSION, or all versions of NAME. Their embeddings stay."""
-    from inferq_ops.cli import common
 
-    async def call() -> None:
-        async with common.connected(workers=False) as q:
-            await q.models.remove(model)
-
-    common.run(call())
+    common.ask(lambda q: q.models.remove(model))
     common.out.print(f"Removed {model}.")

@@ -1,9 +1,12 @@
 """Options that several commands take."""
 
+import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from inferq.errors import InferqError
 
 if TYPE_CHECKING:
     from inferq.tensors import Tensors
@@ -13,11 +16,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def read_tensors(named: list[str]) -> "Tensors":
     """Reads arguments of the forms NAME=FILE.npy and FILE.npz."""
-    import zipfile
 
     import numpy as np
-
-    from inferq.errors import InferqError
 
     tensors: Tensors = {}
     for argument in named:

@@ -1,5 +1,6 @@
 """`inferq runs`: follow bulk runs, and look at their results."""
 
+import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator
@@ -8,10 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from inferq.display import printable
 from inferq.errors import InferqError
+from inferq_ops.cli import common
 from inferq_ops.cli.options import Json
 
 if TYPE_CHECKING:
+    from inferq.aio import AsyncClient
     from inferq.deployment import Deployment
     from inferq.jobstore.runs import Progress
     from inferq.runs.api import AsyncRun
@@ -27,31 +31,12 @@ RunId = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
 @app.command("list")
 def list_runs(limit: Annotated[int, typer.Option(min=1, help="The most to show.")] = 20, as_json: Json = False) -> None:
     """List the latest runs."""
-    from inferq_ops.cli import common
 
-    async def latest() -> "list[Progress]":
-        async with common.connected(workers=False) as q:
-            return await q.deployment.runs.latest(limit)
-
-    found = common.run(latest())
+    found = common.ask(lambda q: q.deployment.runs.latest(limit))
     if as_json:
         return common.print_json([each.as_json() for each in found])
-    return common.print_table(
-        ("ID", "STATE", "MODEL", "STARTED", "ROWS", "DONE", "FAILED", "OUTPUT"),
-        [
-            (
-                each.id,
-                each.state,
-                each.model,
-                common.show_time(each.started_at),
-                each.rows,
-                each.done,
-                each.failed,
-                each.out,
-            )
-            for each in found
-        ],
-    )
+    rows = [(r.id, r.state, r.model, common.show_time(r.started_at), r.rows, r.done, r.failed, r.out) for r in found]
+    return common.print_table(("ID", "STATE", "MODEL", "STARTED", "ROWS", "DONE", "FAILED", "OUTPUT"), rows)
 
 
 @app.command()
@@ -59,12 +44,10 @@ def show(
     run: Annotated[str, typer.Argument(metavar="ID|OUT", help="The run's id, or its output.")], as_json: Json = False
 ) -> None:
     """Show how far a run has come, and why rows failed."""
-    from inferq_ops.cli import common
 
-    async def by_id() -> None:
-        async with common.connected(workers=False) as q:
-            progress = await q.deployment.runs.progress(run)
-            _print(progress, await _figures(q.deployment, progress), progress.out, as_json)
+    async def by_id(q: "AsyncClient") -> None:
+        progress = await q.deployment.runs.progress(run)
+        _print(progress, await _figures(q.deployment, progress), progress.out, as_json)
 
     async def by_output() -> None:
         from inferq.runs.output import inventory
@@ -75,7 +58,7 @@ def show(
             await inventory.check(folder, await read_run(folder))
             _print(None, await summarise(folder), folder.where, as_json)
 
-    common.run(by_id() if re.fullmatch(r"[\w-]+", run) and not Path(run).is_dir() else by_output())
+    common.ask(by_id) if re.fullmatch(r"[\w-]+", run) and not Path(run).is_dir() else common.run(by_output())
 
 
 @app.command()
@@ -85,25 +68,22 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Wait for a run to end. Exit status 3 means that some rows failed."""
-    from inferq_ops.cli import common
 
-    async def waiting() -> int:
-        async with common.connected(workers=True, private=False, many=True) as q:
-            return await see_through(q.deployment, q.run(run), as_json, timeout)
-
-    raise typer.Exit(common.run(waiting()))
+    raise typer.Exit(
+        common.ask(
+            lambda q: see_through(q.deployment, q.run(run), as_json, timeout), workers=True, private=False, many=True
+        )
+    )
 
 
 @app.command()
 def cancel(run: RunId, as_json: Json = False) -> None:
     """Stop a run. Its finished parts stay, and the command that began it resumes it."""
-    from inferq_ops.cli import common
 
-    async def cancelling() -> "tuple[bool, Progress]":
-        async with common.connected(workers=False) as q:
-            return await q.run(run).cancel(), await q.run(run).progress()
+    async def cancelling(q: "AsyncClient") -> "tuple[bool, Progress]":
+        return await q.run(run).cancel(), await q.run(run).progress()
 
-    stopped, progress = common.run(cancelling())
+    stopped, progress = common.ask(cancelling)
     if as_json:
         return common.print_json(progress.as_json())
     return common.out.print(f"Cancelled {run}." if stopped else f"Run {run} had already ended: {progress.state}.")
@@ -121,8 +101,6 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page with a run's figures, and sample images beside their nearest neighbours."""
-    from inferq.display import printable
-    from inferq_ops.cli import common
     from inferq_ops.report.gather import check_replaceable, write_report
 
     page = to or Path("" if out.startswith("s3://") else out, "report.html")
@@ -143,9 +121,8 @@ def report(
 
 async def see_through(deployment: "Deployment", run: "AsyncRun", as_json: bool, timeout: float | None = None) -> int:
     """Shows a run until it ends, prints its summary, and answers the exit status."""
-    import asyncio
 
-    from inferq_ops.cli import common, run_display
+    from inferq_ops.cli import run_display
 
     display = asyncio.create_task(run_display.show(deployment, run.id, common.err))
     try:
@@ -162,11 +139,11 @@ async def _opened(out: str) -> "AsyncIterator[tuple[Folder, Storage]]":
     """An output, and S3. A local output starts no stack."""
     from inferq.runs.output.folder import LocalFolder, S3Folder, locate
     from inferq.runs.output.load import own_storage
-    from inferq_ops.cli import common
+    from inferq_ops.cli import connection
 
     where = locate(out)
     if where.startswith("s3://"):
-        async with common.connected(workers=False) as q:
+        async with connection.connected() as q:
             yield S3Folder(q.deployment.storage, where), q.deployment.storage
     else:
         with contextlib.closing(own_storage()) as storage:
@@ -185,8 +162,7 @@ async def _figures(deployment: "Deployment", progress: "Progress") -> "RunFile |
 
 
 def _print(progress: "Progress | None", run: "RunFile | None", out: str, as_json: bool) -> None:
-    from inferq.display import printable
-    from inferq_ops.cli import common, run_display, run_summary
+    from inferq_ops.cli import run_display, run_summary
 
     if as_json:
         figures: dict[str, Any] = {}

@@ -1,9 +1,14 @@
 """The commands that run in the foreground until they are stopped, and `inferq env`."""
 
+import contextlib
+import json
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from inferq.errors import InferqError
+from inferq.host.home import up_notice
 from inferq_ops.cli.options import Json
 
 if TYPE_CHECKING:
@@ -61,9 +66,7 @@ def flower(
     writable: Annotated[bool, typer.Option("--writable", help="Let it cancel jobs and restart workers.")] = False,
 ) -> None:
     """Run Flower. Sign in as inferq, with INFERQ_FLOWER_PASSWORD."""
-    import contextlib
 
-    from inferq.host.home import up_notice
     from inferq.settings import Settings
     from inferq_ops import flower_server
 
@@ -77,11 +80,7 @@ def flower(
 
 def env(as_json: Json = False) -> None:
     """Print the variables of the stack that `inferq up` runs. Use them with: eval "$(inferq env)"."""
-    import json
-    import shlex
 
-    from inferq.errors import InferqError
-    from inferq.host.home import up_notice
     from inferq.settings import Settings
 
     notice = up_notice(Settings.load().home)

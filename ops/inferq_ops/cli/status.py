@@ -1,17 +1,22 @@
 """`inferq status`."""
 
+import asyncio
+import dataclasses
+import socket
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from inferq.display import printable, size
+from inferq_ops.cli import common
 from inferq_ops.cli.options import Json
 
 if TYPE_CHECKING:
+    from inferq.aio import AsyncClient
     from inferq.deployment import Deployment
 
 
 async def _gather(deployment: "Deployment") -> dict[str, Any]:
-    import dataclasses
 
     from inferq_ops import obstacles
 
@@ -25,8 +30,6 @@ async def _gather(deployment: "Deployment") -> dict[str, Any]:
 
 
 def _print(state: dict[str, Any]) -> None:
-    from inferq.display import printable, size
-    from inferq_ops.cli import common
 
     queue, say = state["queue"], common.out.print
     oldest = f", the oldest for {queue['oldest_seconds']:.0f} s" if queue["open_jobs"] else ""
@@ -73,23 +76,18 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show the queue, the workers and the runs."""
-    import asyncio
-    import socket
 
-    from inferq_ops.cli import common
+    async def call(q: "AsyncClient") -> dict[str, Any]:
+        while True:
+            state = await _gather(q.deployment)
+            if watch and not as_json:
+                common.out.clear()
+            common.print_json(state) if as_json else _print(state)
+            if not watch:
+                return state
+            await asyncio.sleep(2)
 
-    async def call() -> dict[str, Any]:
-        async with common.connected(workers=False) as q:
-            while True:
-                state = await _gather(q.deployment)
-                if watch and not as_json:
-                    common.out.clear()
-                common.print_json(state) if as_json else _print(state)
-                if not watch:
-                    return state
-                await asyncio.sleep(2)
-
-    state = common.run(call())
+    state = common.ask(call)
     here = {each["health"] for each in state["workers"] if each["name"].endswith(f"@{socket.gethostname()}")}
     raise typer.Exit(check and (here != {"ok"} or bool(state["obstacles"])))
 
@@ -97,19 +95,18 @@ def status(
 def doctor(as_json: Json = False) -> None:
     """Check Redis, S3, this machine and one real job. Exits 1 if a check fails."""
     from inferq_ops import doctor
-    from inferq_ops.cli import common
+    from inferq_ops.cli import connection
 
-    async def call() -> list[doctor.Finding]:
+    async def call(q: "AsyncClient") -> list[doctor.Finding]:
         findings = []
-        async with common.connected(workers=not common.is_standing(), gpus=False) as q:
-            async for finding in doctor.examine(q):
-                findings.append(finding)
-                if not as_json:
-                    remedy = f"\n{'':31}{finding.remedy}" if finding.remedy else ""
-                    common.out.print(f"{finding.status:7} {finding.check:22} {finding.detail}{remedy}")
+        async for finding in doctor.examine(q):
+            findings.append(finding)
+            if not as_json:
+                remedy = f"\n{'':31}{finding.remedy}" if finding.remedy else ""
+                common.out.print(f"{finding.status:7} {finding.check:22} {finding.detail}{remedy}")
         return findings
 
-    findings = common.run(call())
+    findings = common.ask(call, workers=not connection.is_standing(), gpus=False)
     if as_json:
         common.print_json([vars(finding) for finding in findings])
     raise typer.Exit(any(finding.status == "failed" for finding in findings))

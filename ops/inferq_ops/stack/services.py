@@ -185,7 +185,7 @@ class Services:
         with self._notice.lock.open("a") as lock, open_log(self._home, "daemon").open("ab") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._daemon = subprocess.Popen(
-                [sys.executable, "-P", "-m", "inferq_ops.stack.daemon"],
+                [sys.executable, "-P", Path(__file__).with_name("daemon.py")],  # With -m, it would import all of this.
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -10,6 +10,7 @@ from inferq.concurrency.portal import blocking
 from inferq.deployment import Connect
 from inferq.errors import InferqError, JobFailed, WaitTimeout
 from inferq.jobstore.runs import Progress
+from inferq.runs.options import Options
 from inferq.runs.output.folder import locate
 
 if TYPE_CHECKING:
@@ -84,12 +85,8 @@ async def begin(
     connect: Connect,
     sources: Source | Iterable[Source],
     out: Source,
+    options: Options,
     *,
-    model: str | None = None,
-    column: str | None = None,
-    per_image: bool = False,
-    retry_failed: bool = False,
-    output: str | None = None,
     read_local: bool = True,
     resolve: "Resolve | None" = None,
 ) -> AsyncRun:
@@ -99,14 +96,9 @@ async def begin(
         raise InferqError("bad_input", "A run needs one or more sources, each a URL or a path.")
     if not read_local and not os.fspath(out).startswith("s3://"):
         raise InferqError("forbidden", "The output must be an s3:// prefix.")
-    machinery, deployment = await _machinery(), connect()
-    from inferq.runs.resume import Options
-
-    options = Options(model, output, per_image, retry_failed)
-    names = [os.fspath(each) for each in given]
-    driver = await machinery.begin(
-        deployment, names, locate(out), column, read_local, options, resolve or deployment.model
-    )
+    names, deployment = [os.fspath(each) for each in given], connect()
+    begin = (await _machinery()).begin
+    driver = await begin(deployment, names, locate(out), read_local, options, resolve or deployment.model)
     return AsyncRun(connect, driver.run, driver)
 
 

@@ -12,12 +12,13 @@ from inferq.deployment import Deployment
 from inferq.policy import Policy
 from inferq.runs import packer, passwords, resume, temporary
 from inferq.runs.input.sources import Sources
+from inferq.runs.options import Options
 from inferq.runs.output import failures, inventory, part_files
 from inferq.runs.output.folder import Folder, LocalFolder, Staging, check_writable
 from inferq.runs.output.mirror import Mirror
 from inferq.runs.output.parts import Checkpoint
 from inferq.runs.output.state import Finished, Marker, RunFile, find_run, read_finished, write_marker, write_run
-from inferq.runs.resume import Options, Resolve
+from inferq.runs.resume import Resolve
 from inferq.runs.sharding import Shard, Sharder
 from inferq.specs import ModelSpec
 from inferq.tensors import Array

@@ -14,11 +14,12 @@ from inferq.jobstore.runs import Progress, RunState
 from inferq.runs.attempt import Attempt, AttemptEnded
 from inferq.runs.input.s3_reader import S3Reader
 from inferq.runs.input.sources import Sources
+from inferq.runs.options import Options
 from inferq.runs.output import summary
 from inferq.runs.output.folder import Folder, LocalFolder, Staging, open_folder
 from inferq.runs.output.mirror import Lock, Mirror
 from inferq.runs.output.state import find_run
-from inferq.runs.resume import Options, Resolve
+from inferq.runs.resume import Resolve
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +54,11 @@ class RunDriver:
         deployment: Deployment,
         names: Sequence[str],
         out: str,
-        column: str | None,
         read_local: bool,
         options: Options,
         resolve: Resolve,
     ) -> Self:
-        sources = Sources(names, column, out, deployment.settings, S3Reader(deployment.storage), read_local)
+        sources = Sources(names, options.column, out, deployment.settings, S3Reader(deployment.storage), read_local)
         await asyncio.to_thread(sources.check)
         driver = cls(deployment, open_folder(out, lambda: deployment.storage), "", Call(sources, options, resolve))
         try:
@@ -112,7 +112,7 @@ class RunDriver:
             raise self._taken_over()
         options = self._call.options
         if self._attempt:
-            options = dataclasses.replace(options, model=self._attempt.run.ref)
+            options = options.but(model=self._attempt.run.ref)
         self._attempt = await Attempt.begin(
             self.deployment, self._folder, self._call.sources, options, self._call.resolve, self._attempt
         )

@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 
 from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.runs import sharding
 from inferq.runs.input.rows import CHUNK_BYTES
 from inferq.runs.input.sources import Sources
+from inferq.runs.options import Options
 from inferq.runs.output import failures
 from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder
 from inferq.runs.output.state import Finished, RunFile, finished_parts
@@ -17,14 +17,6 @@ from inferq.runs.sharding import Shard, Sharder
 from inferq.specs import ModelSpec, split_ref
 
 Resolve = Callable[[str | None], Awaitable[ModelSpec]]
-
-
-@dataclass(frozen=True)
-class Options:
-    model: str | None = None
-    output: str | None = None
-    per_image: bool = False
-    retry_failed: bool = False
 
 
 def refusal(folder: Folder, difference: str) -> InferqError:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends
-from google.protobuf import json_format
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferq.errors import InferqError
 from inferq.tensors import DTYPES
+from inferq.triton import config_fields
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.kserve import codec, protocol
 from inferq_gateway.kserve.protocol import Protocol
@@ -144,22 +144,7 @@ async def model_ready(kserve: Kserve, name: str, version: Version) -> Response:
 
 @per_model(router.get, "/config")
 async def model_config(kserve: Kserve, name: str, version: Version) -> Response:
-    return Json(_plain(await kserve.config(protocol.reference(name, version))))
-
-
-def _plain(message: Any) -> dict[str, Any]:
-    """As Triton writes a config: with its defaults, and with 64-bit integers as numbers rather than strings."""
-    fields: dict[str, Any] = json_format.MessageToDict(
-        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-    )
-    for field in map(message.DESCRIPTOR.fields_by_name.get, list(fields)):
-        value = getattr(message, field.name)
-        if isinstance(fields[field.name], dict) and field.message_type.GetOptions().map_entry:
-            continue
-        if field.message_type or field.cpp_type in (field.CPPTYPE_INT64, field.CPPTYPE_UINT64):
-            convert: Any = _plain if field.message_type else int
-            fields[field.name] = list(map(convert, value)) if isinstance(fields[field.name], list) else convert(value)
-    return fields
+    return Json(config_fields(await kserve.config(protocol.reference(name, version))))
 
 
 @per_model(router.get, "/stats")

@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from inferq.errors import InferqError
 from inferq.runs import api
+from inferq.runs.options import Options
 from inferq.runs.output.folder import check_writable
 from inferq_gateway import bodies
 from inferq_gateway.bodies import Body
@@ -22,16 +23,11 @@ router = APIRouter(prefix="/v1/runs", tags=["Bulk runs"])
 _POLL_SECONDS = 0.25
 
 
-class Start(Body):
+class Start(Body, Options):
     sources: list[str] = Field(
         min_length=1, fail_fast=True, description="Image URLs, and s3:// prefixes, manifests and tars."
     )
     out: str | None = Field(None, description="An s3:// prefix. By default, a new one under runs/ in the bucket.")
-    model: str | None = None
-    column: str | None = None
-    per_image: bool = False
-    retry_failed: bool = False
-    output: str | None = None
 
 
 @router.post("", status_code=202, openapi_extra=bodies.described({bodies.JSON: Start.model_json_schema()}))
@@ -40,8 +36,7 @@ async def start_run(service: ServiceDep, request: Request) -> Response:
     deployment, call = service.deployment, bodies.checked(Start, await bodies.read_json(request))
     out = call.out or deployment.layout.runs + deployment.new_id()
     await _check_out(service, out)
-    options = call.model_dump(exclude={"sources", "out"})
-    run = await api.begin(lambda: deployment, call.sources, out, read_local=False, **options)
+    run = await api.begin(lambda: deployment, call.sources, out, call, read_local=False)
     service.spawn(run.queue())
     return accepted((await run.progress()).as_json(), f"/v1/runs/{run.id}")
 

@@ -96,7 +96,7 @@ class Fetcher:
         if scheme == "file://":
             yield self._file(location)
             return
-        slots = Slots(lambda: 1) if item and item.alone else self._slots[item.delivery.lane if item else Lane.JOBS]
+        slots = item.limited_by(self._slots[item.delivery.lane]) if item else self._slots[Lane.JOBS]
         await slots.acquire()
         turn, started = _Turn(item, slots), time.perf_counter()
         try:

@@ -8,8 +8,9 @@ from inferq.errors import InferqError
 from inferq.settings import Settings
 from inferq.specs import ModelSpec
 from inferq.tensors import Array, Tensors, fits, show_shape
-from inferq_models import embedding
+from inferq_models.images import feed
 from inferq_models.images.pixels import NeedsMemory, to_pixels
+from inferq_models.runtime import pooling
 from inferq_worker.batching.batcher import Batcher, BatchPolicy
 from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.fetching.fetcher import ImageBytes
@@ -67,7 +68,7 @@ class Images(InputKind[ImageInput, Array]):
 
     def finish(self, model: LoadedModel, value: ImageInput, outputs: Tensors) -> Array:
         spec, output = model.spec, model.spec.embedding_output(value.output)
-        vector = embedding.extract(spec, output, outputs[output])
+        vector = pooling.extract(spec, output, outputs[output])
         # Nothing else holds Python code to its config, and a run's rows have to fit one array.
         if spec.platform != "onnx" and not fits(vector.shape, shape := spec.embedding_shape(output)):
             raise InferqError(
@@ -88,6 +89,6 @@ class Images(InputKind[ImageInput, Array]):
         spec = model.spec
         assert spec.image
         if (steps := spec.image.preprocess) is None:
-            return embedding.feed_file(spec, image.read())
+            return feed.feed_file(spec, image.read())
         pixels = to_pixels(image.read(), steps, max_pixels=self._max_pixels, name=image.name, max_bytes=max_bytes)
-        return {embedding.PIXELS: pixels[None]} if model.takes_pixels else embedding.feed(spec, pixels)
+        return {feed.PIXELS: pixels[None]} if model.takes_pixels else feed.feed(spec, pixels)

@@ -8,10 +8,10 @@ from typing import Any
 
 from inferq import tensors
 from inferq.errors import InferqError
-from inferq.messages import InferRequest
+from inferq.messages import InferRequest, Packed
 from inferq.records import INLINE_OUTPUT_BYTES
 from inferq.submit import STAGING_SECONDS
-from inferq.tensors import Packed, Tensors
+from inferq.tensors import Tensors
 from inferq_worker.context import Context
 from inferq_worker.inputs.tensors import TensorInput
 from inferq_worker.work.delivery import Delivery
@@ -42,9 +42,10 @@ def _form(request: InferRequest) -> tuple[int, Hashable] | None:
     """A job's rows, and all else that it must share with the others of its group. None if it goes alone."""
     if not request.inputs or request.top_k:
         return None
-    forms = [(name, datatype, len(data), *shape) for name, (datatype, shape, data) in request.inputs.items()]
-    _, shape, _ = next(iter(request.inputs.values()))
-    return shape[0], (tuple(request.outputs), *forms)
+    form: list[object] = [*request.outputs]
+    for name, (datatype, shape, data) in request.inputs.items():
+        form += name, datatype, len(data), *shape
+    return shape[0], tuple(form)
 
 
 async def run(context: Context, item: Item) -> list[dict[str, Any]]:
@@ -71,13 +72,11 @@ async def _fetched(context: Context, item: Item, requests: Sequence[InferRequest
     stored = await context.storage.head(uri)
     if stored is None:
         raise InferqError("bad_input", f"The job's inputs have been removed from {uri}. Submit it again.")
-    share = 0 if item.alone else stored.size
-    if share:
-        await context.staged_inputs.acquire(share)
+    await (slots := item.limited_by(context.staged_inputs)).acquire(stored.size)
     try:
         yield await asyncio.to_thread(tensors.from_staged, await context.storage.get(uri) or b"")
     finally:
-        context.staged_inputs.release(share)
+        slots.release(stored.size)
 
 
 def _joined(each: Sequence[dict[str, Packed]]) -> dict[str, Packed]:

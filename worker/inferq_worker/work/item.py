@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from inferq.concurrency.slots import Slots
 from inferq_worker.work.delivery import Delivery
 
 
@@ -20,8 +21,11 @@ class Item:
         self.reused = False
         self.parked = False
         self.alone = False
-        """Whether all others wait for it. It must then wait for nothing that they may hold."""
         self._active = True
+
+    def limited_by(self, slots: Slots) -> Slots:
+        """All others wait for an item that runs `alone`, so it must wait for nothing that they may hold."""
+        return Slots(lambda: 1) if self.alone else slots
 
     def _activate(self, active: bool) -> None:
         if active != self._active:

@@ -1,9 +1,9 @@
-"""The steps on either side of an image model: pixels to its inputs, and an output to the embedding."""
+"""From a picture's pixels to the inputs of an image model."""
 
 import numpy as np
 
 from inferq.errors import InferqError
-from inferq.specs import EmbeddingSpec, ModelSpec, Preprocess, Shape
+from inferq.specs import ModelSpec, Preprocess
 from inferq.tensors import DTYPES, Array, Tensors, fits, show_shape
 
 PIXELS = "inferq.pixels"
@@ -64,30 +64,3 @@ def _planes(pixels: Array, preprocess: Preprocess, rows: int, columns: int) -> A
     np.multiply(pixels.transpose(2, 0, 1), np.array(preprocess.scale, np.float32)[:, None, None], out=picture)
     picture += np.array(preprocess.offset, np.float32)[:, None, None]
     return planes
-
-
-def extract(spec: ModelSpec, output: str, array: Array) -> Array:
-    """One image's embedding. Two axes are read as (tokens, features), and three as (features, rows, columns)."""
-    settings = spec.embedding or EmbeddingSpec()
-    # A copy, so that a kept embedding does not keep its whole batch.
-    vector = np.array(array[0] if array.shape[:1] == (1,) else array, np.float32)
-    if settings.pooling != "none" and vector.ndim == 2:
-        vector = vector[0].copy() if settings.pooling == "cls" else vector.mean(axis=0)
-    elif settings.pooling == "mean" and vector.ndim == 3:
-        vector = vector.mean(axis=(1, 2))
-    if not np.isfinite(vector).all():
-        remedy = "Check the model and its preprocessing." if spec.precision == "fp32" else "Try it in fp32."
-        raise InferqError("model_failed", f"Output {output} of {spec.ref} holds NaN or infinity. {remedy}")
-    if settings.normalize and vector.ndim:
-        lengths = np.linalg.norm(vector.astype(np.float64), axis=0 if vector.ndim == 3 else -1, keepdims=True)
-        vector /= np.maximum(lengths, 1e-30)
-    return vector[None] if settings.keep_batch_axis else vector
-
-
-def embedding_shape(settings: EmbeddingSpec, shape: Shape) -> Shape:
-    """The shape that `extract` gives for an output of `shape`, which has no batch axis."""
-    if settings.pooling != "none" and len(shape) == 2:
-        shape = shape[1:]
-    elif settings.pooling == "mean" and len(shape) == 3:
-        shape = shape[:1]
-    return (1, *shape) if settings.keep_batch_axis else shape

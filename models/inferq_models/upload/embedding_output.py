@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx
-from onnx import helper
 
-from inferq.specs import TensorSpec
+from inferq.specs import EmbeddingSpec, TensorSpec
 from inferq.tensors import show_shape
 from inferq_models.formats import onnxfile, signature
 from inferq_models.formats.declared import ENTRY, Candidate, Parameters
 from inferq_models.formats.files import place, refuse
+from inferq_models.runtime import pooling
 
 OUTPUT = "embedding"
 _MASK = "attention_mask"
@@ -30,7 +29,9 @@ def add_output(candidate: Candidate, folder: Path) -> Candidate:
         raise refuse(f"{candidate.name} has a value called {OUTPUT} already. Add it without the embedding options.")
     inputs, outputs = signature.read(model, declared)
     source = _choose(candidate.name, outputs, parameters)
-    _append(model.graph, source, parameters, masked=any(each.name == _MASK for each in inputs))
+    settings = EmbeddingSpec(pooling=parameters.pooling or "none", normalize=parameters.normalize)
+    mask = next((each.name for each in inputs if each.name == _MASK), None)
+    pooling.append(model.graph, source.name, (source.shape or ())[1:], settings, OUTPUT, mask)
 
     for name, path in files.items():
         place(path, folder / name)
@@ -60,31 +61,3 @@ def _choose(model: str, outputs: signature.Specs, parameters: Parameters) -> Ten
             "Choose --pooling cls (the first token), mean (their average) or none (all of them)."
         )
     return source
-
-
-def _append(graph: onnx.GraphProto, source: TensorSpec, parameters: Parameters, *, masked: bool) -> None:
-    """Uses only operators that are the same in every opset."""
-
-    def node(operator: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{OUTPUT}.{len(graph.node)}"
-        graph.node.append(helper.make_node(operator, inputs, [name], name=name, **attributes))
-        return name
-
-    def integers(shape: list[int], *values: int) -> str:
-        return node("Constant", value=helper.make_tensor("", onnx.TensorProto.INT64, shape, values))
-
-    x, shape = source.name, source.shape or ()
-    if len(shape) == 3 and parameters.pooling != "none":
-        shape = shape[::2]
-        if parameters.pooling == "cls":
-            x = node("Gather", x, integers([], 0), axis=1)
-        elif masked:
-            shares = node("LpNormalization", node("Cast", _MASK, to=onnx.TensorProto.FLOAT), p=1, axis=1)
-            x = node("Flatten", node("MatMul", node("Reshape", shares, integers([3], 0, 1, -1)), x))
-        else:
-            x = node("Flatten", node("GlobalAveragePool", node("Transpose", x, perm=[0, 2, 1])))
-    if parameters.normalize:
-        x = node("LpNormalization", x, p=2, axis=len(shape) - 1)
-    graph.node.append(helper.make_node("Identity", [x], [OUTPUT]))
-    lengths = [None if each < 0 else each for each in shape]
-    graph.output.append(helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, lengths))

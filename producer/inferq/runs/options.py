@@ -1,0 +1,11 @@
+"""What a caller can say about a bulk run, besides its sources and its output."""
+
+from inferq.specs import Frozen
+
+
+class Options(Frozen):
+    model: str | None = None
+    column: str | None = None
+    per_image: bool = False
+    retry_failed: bool = False
+    output: str | None = None
