@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ import pytest
 
 from tests.models import kit
 from tests.support.disks import small_disk
+from tests.support.processes import file_limit
 
 WEIGHTS = np.random.default_rng(0).random((512, 512), np.float32)
 PRODUCT = kit.model("(float[N,512] x) => (float[N,512] y) { y = MatMul(x, w) }", w=WEIGHTS)
@@ -29,15 +29,12 @@ input [ { name: "x" data_type: TYPE_FP32 dims: [ 1 ] } ] output [ { name: "y" da
 
 def check(folder, *, largest_file=None, prefix=(), env=None, **job):
     """The exit status of the check of what is staged in `folder`."""
-
-    def limit():
-        if largest_file is not None:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-
     job = {"name": "m", "staging": str(folder), "out": str(folder / "out"), "allow_python": True} | job
     (folder / "job.json").write_text(json.dumps(job))
     command = [*prefix, sys.executable, "-B", "-m", "inferq_models.upload", folder / "job.json"]
-    return subprocess.run(command, preexec_fn=limit, env=os.environ | (env or {}), capture_output=True).returncode
+    done = subprocess.run([*file_limit(largest_file), *command], env=os.environ | (env or {}), capture_output=True)
+    assert done.returncode >= 0, done.stderr
+    return done.returncode
 
 
 def error_in(out):

@@ -13,7 +13,7 @@ import pytest
 import inferq
 from tests.runs.test_sources import write_tar
 from tests.support.pictures import picture
-from tests.support.processes import until, workers_of
+from tests.support.processes import file_limit, until, workers_of
 
 ROWS, CELL = 1200, 100_000
 PLAN = """
@@ -60,10 +60,6 @@ def test_long_cells_are_not_all_in_memory_at_once(tmp_path, request, suffix):
     assert growth < ROWS * CELL
 
 
-def file_limit(size):
-    return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))}
-
-
 @pytest.mark.parametrize("what", ["A pack of images", "A copy of the piped manifest", "failures.csv", "The folder"])
 def test_a_full_disk_is_named_and_the_same_command_resumes(cli, origin, tmp_path, out, check, what):
     (tmp_path / "temp").mkdir()
@@ -79,7 +75,7 @@ def test_a_full_disk_is_named_and_the_same_command_resumes(cli, origin, tmp_path
     call = "embed", "-" if "piped" in what else "list.txt", "-o", out, "-m", "light"
     options = {"cwd": tmp_path, "input": text, "env": {"TMPDIR": str(tmp_path / "temp")}}
 
-    said = cli(*call, **options, **file_limit(8000 if what == "failures.csv" else 4000), status=1).stderr
+    said = cli(*call, **options, prefix=file_limit(8000 if what == "failures.csv" else 4000), status=1).stderr
     assert what in said
     assert str(out if what == "The folder" else tmp_path / "temp") in said
     assert "Make room there" in said

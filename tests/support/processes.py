@@ -34,10 +34,14 @@ class Command:
         """The command for this stack, as a context manager that ends what it started."""
         return contextlib.closing(cls(INFERQ_HOME=stack.settings.home, **stack.variables))
 
-    def __call__(self, *arguments, status=0, env=None, **options):
+    def __call__(self, *arguments, status=0, env=None, prefix=(), **options):
         """Runs it to its end, and checks its exit status unless that is None."""
         done = subprocess.run(
-            [INFERQ, *map(str, arguments)], env=self.env | (env or {}), capture_output=True, text=True, **options
+            [*prefix, INFERQ, *map(str, arguments)],
+            env=self.env | (env or {}),
+            capture_output=True,
+            text=True,
+            **options,
         )
         assert "Traceback" not in done.stderr, done.stderr
         assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
@@ -74,3 +78,12 @@ def workers_of(home):
 def limit_files(pid, size):
     """Makes a process's disks look full: a write past `size` in any file is cut short, and the next fails."""
     psutil.Process(pid).rlimit(psutil.RLIMIT_FSIZE, (size or psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
+
+
+def file_limit(size):
+    """What goes before a command to limit its files so. `preexec_fn` is not safe in a process with threads."""
+    program = (
+        f"import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}));"
+        "os.execvp(sys.argv[1], sys.argv[1:])"
+    )
+    return [sys.executable, "-S", "-c", program] if size else []
