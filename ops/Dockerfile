@@ -22,5 +22,6 @@ USER inferq
 CMD ["worker", "--gpus", "all"]
 
 FROM base AS cpu
+RUN pip install "/source[openvino]"
 USER inferq
 CMD ["worker", "--cpu"]

@@ -32,6 +32,11 @@ def given(spec: ModelSpec, folder: Path) -> list[Tensors]:
         raise refuse(f"A sample does not suit the model. {error.message}") from None
 
 
+def for_auto(spec: ModelSpec) -> int:
+    """On how many samples a worker judges a lower precision. It does so at every load, so a slow model gets few."""
+    return min(max(int(2 / max(spec.trial_seconds, 1e-6)), 1), 8)
+
+
 def made_up(spec: ModelSpec, count: int, seed: int = 0) -> Iterator[list[Tensors]]:
     """Sets of samples to try in turn, since a graph does not say which lengths suit its free axes."""
     if spec.image:

@@ -1,11 +1,15 @@
 """Checks a deployment and this machine, and gives a remedy for each fault."""
 
+import asyncio
 import io
 import os
+import subprocess
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Literal
 
 import numpy as np
@@ -14,6 +18,7 @@ from PIL import Image
 from inferq.aio import AsyncClient
 from inferq.display import size
 from inferq.errors import InferqError
+from inferq.host.limits import has_bf16
 from inferq.storage.failures import Superseded
 from inferq.storage.s3 import ABSENT
 from inferq.tensors import DTYPES
@@ -112,6 +117,11 @@ async def _runtime(_: AsyncClient) -> AsyncIterator[Finding]:
     found, driver = gpus.visible(), gpus.driver()
     if not found or not driver:
         yield Finding("GPU", "note", "none here, so this machine's workers use the CPU")
+        if has_bf16() and find_spec("openvino"):
+            yield Finding("bf16", "ok", "OpenVINO runs models whose precision is auto")
+        elif has_bf16():
+            detail = "this CPU has it, which about doubles the speed of models whose precision is auto"
+            yield Finding("bf16", "note", detail, "Install inferq[openvino].")
         return
     for problem in filter(None, (gpu.problem for gpu in found)):
         yield Finding("GPU", "failed", problem, "Check it with nvidia-smi. Workers go on with the other GPUs.")
@@ -122,6 +132,14 @@ async def _runtime(_: AsyncClient) -> AsyncIterator[Finding]:
     device = Device("cuda", driver_cuda=driver.cuda)
     device.backend.check(device)
     yield Finding("CUDA", "ok", "a model ran on the GPU")
+    # In a process of its own, since one that has opened a decoder may crash as it exits.
+    command = [sys.executable, "-P", "-m", "inferq_models.runtime.gpu_decode.check"]
+    done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    if done.returncode or done.stdout.strip():
+        cause = done.stdout.strip() or f"The check ended with status {done.returncode}. Set INFERQ_GPU_DECODE=0."
+        yield Finding("GPU decoding", "note", cause)
+    else:
+        yield Finding("GPU decoding", "ok", "drawn JPEGs gave the same pixels as on the CPU")
 
 
 async def _job(q: AsyncClient) -> AsyncIterator[Finding]:
@@ -135,6 +153,8 @@ async def _job(q: AsyncClient) -> AsyncIterator[Finding]:
         yield _judged("Workers", workers and not ill, detail, "Start one with `inferq worker`, or read their logs.")
         if not workers:
             return
+        for note in sorted({note for each in workers for note in each.notes}):
+            yield Finding("Workers", "note", note)
     served = [spec for spec in await q.models.list() if q.settings.pool or spec.pool in pools]
     usable = [
         spec for spec in served if spec.image or (spec.platform == "onnx" and all(each.shape for each in spec.inputs))

@@ -12,7 +12,6 @@ from inferq.embeddings import AsyncEmbeddings
 from inferq.jobs import AsyncJob, J
 from inferq.jobstore.leases import WorkerReport
 from inferq.jobstore.submitter import NewJob
-from inferq.messages import EmbedRequest
 from inferq.models import AsyncModels, Location
 from inferq.records import JobStatus, State
 from inferq.runs import api as runs
@@ -55,16 +54,18 @@ class AsyncClient:
         key: str | None = None,
         output: str | None = None,
         reuse: bool = True,
+        store: bool = True,
         idempotency_key: str | None = None,
         callback_url: str | None = None,
     ) -> AsyncJob[Array]:
         """Queues one image: a URL, an `s3://` URI, a Path, or the bytes of a file.
 
         With `key`, the embedding is also stored under that key. `reuse=False` computes it even if the same bytes
-        have been embedded by this model version before. `callback_url` gets a POST when the job ends.
+        have been embedded by this model version before. With `store=False` it is only returned, and S3 is left alone.
+        `callback_url` gets a POST when the job ends.
         """
         submit.check_image(image)
-        deployment, template = self._connect(), EmbedRequest(reuse=reuse, output=output)
+        deployment, template = self._connect(), submit.embed_template(output=output, reuse=reuse, store=store)
         new_jobs = partial(submit.embed_jobs, deployment, [image], [key], model, template, idempotency_key)
         return await self._submit_one(model, new_jobs, callback_url)
 
@@ -89,10 +90,11 @@ class AsyncClient:
         keys: Iterable[str | None] | None = None,
         output: str | None = None,
         reuse: bool = True,
+        store: bool = True,
     ) -> list[AsyncJob[Array]]:
         """Queues one job for each image, in far fewer messages than single calls would take."""
-        deployment = self._connect()
-        new_jobs = submit.embed_jobs(deployment, images, keys, model, EmbedRequest(reuse=reuse, output=output))
+        deployment, template = self._connect(), submit.embed_template(output=output, reuse=reuse, store=store)
+        new_jobs = submit.embed_jobs(deployment, images, keys, model, template)
         return AsyncJob.series(self._connect, await submit.submit(deployment, new_jobs))
 
     async def infer(

@@ -12,6 +12,8 @@ from inferq.errors import TooNew
 
 FORMAT = 1
 INLINE_INPUT_BYTES = 256 * 1024
+INLINE_UNSTORED_BYTES = 8 << 20
+"""For the image of a job that is to write nothing to S3."""
 CONTENT_TYPE = "application/x-msgpack"
 
 Kind = Literal["embed", "infer", "upload", "shard", "callback"]
@@ -20,7 +22,10 @@ Packed = tuple[str, Sequence[int], bytes | list[str | bytes]]
 
 
 class EmbedRequest(NamedTuple):
-    """The image is at `url`, in `data`, or staged in S3 under the name `staged`. Messages call it `name`."""
+    """The image is at `url`, in `data`, or staged in S3 under the name `staged`. Messages call it `name`.
+
+    `store` is None unless it is False, so that workers which lack it take the other jobs.
+    """
 
     url: str | None = None
     data: bytes | None = None
@@ -30,6 +35,7 @@ class EmbedRequest(NamedTuple):
     reuse: bool = True
     output: str | None = None
     name: str | None = None
+    store: Literal[False] | None = None
 
 
 class InferRequest(NamedTuple):

@@ -18,7 +18,7 @@ from inferq.display import printable, size
 from inferq.errors import InferqError
 from inferq.jobs import AsyncJob, Uploaded
 from inferq.jobstore.submitter import NewJob
-from inferq.specs import ModelSpec, Pooling, Precision, check_name
+from inferq.specs import ModelSpec, Pooling, PrecisionChoice, check_name
 from inferq.storage.layout import Layout
 from inferq.storage.s3 import Storage
 from inferq.submit import STAGING_SECONDS
@@ -40,7 +40,7 @@ class AsyncModels:
         version: int | None = None,
         config: ModelConfig | None = None,
         preprocess: Location | None = None,
-        precision: Precision | None = None,
+        precision: PrecisionChoice | None = None,
         samples: Location | None = None,
         max_batch: int | None = None,
         embedding_output: str | None = None,

@@ -57,6 +57,7 @@ class JobStatus:
     worker: str | None = None
     device: str | None = None
     provider: str | None = None
+    precision: str | None = None
 
     @property
     def done(self) -> bool:

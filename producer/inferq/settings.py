@@ -51,6 +51,7 @@ class Settings(BaseSettings):
     fetch_allow: Words = ()
     output_allow: Words = ()
     allow_python_models: bool = False
+    gpu_decode: bool = True
     token: str | None = Field(None, repr=False)
     flower_password: str | None = Field(None, repr=False)
     callback_secret: str | None = Field(None, repr=False)

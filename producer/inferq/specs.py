@@ -17,6 +17,7 @@ BESIDE = "inferq.beside/"
 """Begins the stored name of a file that lies beside config.pbtxt, outside the version's folder."""
 
 Precision = Literal["fp32", "fp16", "int8"]
+PrecisionChoice = Literal["auto", Precision]
 Pooling = Literal["cls", "mean", "none"]
 Shape = tuple[int, ...]
 
@@ -107,6 +108,8 @@ class ModelSpec(Frozen):
     version: int
     platform: Literal["onnx", "python", "ensemble"] = "onnx"
     precision: Precision = "fp32"
+    auto_precision: bool = False
+    """Whether workers may run it at a lower precision, where that agrees with fp32."""
     fingerprint: str = ""
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

@@ -17,7 +17,7 @@ from inferq.deployment import DEFAULT_REF, Deployment
 from inferq.display import printable, redact, size, storable
 from inferq.errors import InferqError, JobFailed
 from inferq.jobstore.submitter import JOBS_PER_CALL, NewJob, Route
-from inferq.messages import INLINE_INPUT_BYTES, EmbedRequest, InferRequest
+from inferq.messages import INLINE_INPUT_BYTES, INLINE_UNSTORED_BYTES, EmbedRequest, InferRequest
 from inferq.specs import DEFAULT_MODEL, ModelSpec
 from inferq.storage.layout import file_name
 
@@ -79,6 +79,10 @@ def check_image(image: Image) -> None:
         raise InferqError("bad_input", f"{redact(image)!r} is not an http(s) or s3 URL. For a file, pass a Path.")
 
 
+def embed_template(*, output: str | None = None, reuse: bool = True, store: bool = True) -> EmbedRequest:
+    return EmbedRequest(output=output, reuse=reuse, store=None if store else False)
+
+
 async def embed_jobs(
     deployment: Deployment,
     images: Iterable[Image],
@@ -102,6 +106,8 @@ async def embed_jobs(
     async def new_job(image: Image, key: str | None, stamp: int) -> NewJob:
         job_id = deployment.new_id(idempotency_key)
         url = data = staged = source = None
+        if key is not None and template.store is False:
+            raise InferqError("bad_input", "A key names a stored embedding, so it does not go with store=False.")
         if isinstance(image, str):
             url = storable(image.strip())
             source = redact(url)
@@ -109,10 +115,12 @@ async def embed_jobs(
                 raise InferqError("too_large", f"{source} is longer than {_LONGEST_URL:,} characters.")
         else:
             source, data = await _image_bytes(image, deployment.settings.max_image_bytes)
-            if len(data) > INLINE_INPUT_BYTES:
+            if len(data) > (INLINE_UNSTORED_BYTES if template.store is False else INLINE_INPUT_BYTES):
                 staged, data = await _stage(deployment, job_id, data), None
         name = None if key is None else file_name(key)
-        request = EmbedRequest(url, data, staged, name, stamp, template.reuse, template.output, None if url else source)
+        request = template._replace(
+            url=url, data=data, staged=staged, key=name, stamp=stamp, name=None if url else source
+        )
         digest = None if idempotency_key is None else _digest(ref, request._replace(stamp=0))
         return NewJob(job_id, route, messages.encode(request), source, digest)
 

@@ -216,5 +216,5 @@ def to_npz(tensors: Mapping[str, Array]) -> bytes:
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in tensors.items():
             plain = np.array(array.tolist()) if array.dtype == object else array
-            archive.writestr(f"{name}.npy", to_npy(plain.reshape(array.shape)))
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), to_npy(plain.reshape(array.shape)))
     return buffer.getvalue()

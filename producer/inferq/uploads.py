@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from inferq.settings import POOL_PATTERN
-from inferq.specs import Frozen, Pooling, Precision
+from inferq.specs import Frozen, Pooling, PrecisionChoice
 
 SOURCE_FOLDER = "source"
 """In an upload's staging folder: the model's own files."""
@@ -46,7 +46,7 @@ class UploadOptions(Frozen):
 
     version: int | None = Field(default=None, ge=1, lt=10**18)
     config: ModelConfig | None = None
-    precision: Precision | None = None
+    precision: PrecisionChoice | None = None
     max_batch: int | None = Field(default=None, ge=0)
     embedding_output: str | None = None
     pooling: Pooling | None = None

@@ -209,3 +209,16 @@ def test_a_delivered_job_leaves_no_record(http, q):
     reply = http.post("/v2/models/add-sub/infer", json=add_sub_call(5, 3))
     assert reply.json()["outputs"][0]["data"] == [8] * 16
     until(lambda: {each.id for each in q.jobs(limit=10_000)} <= before)
+
+
+def test_an_embedding_that_is_only_returned(http):
+    job = http.post(
+        "/v1/jobs/embed?model=light&store=false", content=picture(803), headers={"Content-Type": "image/png"}
+    )
+    result = http.get(f"{job.headers['Location']}/result?wait=30&format=json").json()
+    assert cosine(np.array(result["data"]), graphs.light_embedding(picture(803))) > 0.999
+    assert [http.get(job.headers["Location"]).json()[name] for name in ("uri", "link", "precision")] == [
+        None,
+        None,
+        "fp32",
+    ]

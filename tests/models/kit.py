@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,10 @@ from safetensors.numpy import save_file
 
 from inferq.specs import Preprocess
 from inferq_models import samples
+from inferq_models.formats import onnxfile, weights
 from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels
+from inferq_models.runtime import fp16, fusion
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.pooling import extract
 from inferq_models.runtime.runner import OnnxRunner
@@ -83,8 +86,8 @@ def runner(prepared):
     return OnnxRunner(prepared.spec, prepared.folder, Device())
 
 
-def embedder(prepared, output=None):
-    spec, loaded = prepared.spec, runner(prepared)
+def embedder(prepared, output=None, loaded=None):
+    spec, loaded = prepared.spec, loaded or runner(prepared)
     output = spec.embedding_output(output)
 
     def embed(data):
@@ -135,3 +138,17 @@ def tiny_vit(folder, dtype=np.float32, shards=1):
         name = f"model-{index + 1:05}-of-{shards:05}.safetensors" if shards > 1 else "model.safetensors"
         save_file(dict(list(tensors.items())[index::shards]), folder / name)
     return folder
+
+
+def fused(prepared, folder, sample=None, convert=False):
+    """The fused graph's operators, and the lowest cosine of its outputs to the stored graph's."""
+    spec, model = prepared.spec, onnxfile.load(prepared.folder / "model.onnx")
+    assert fusion.applies(model)
+    fusion.fuse(model)
+    weights.save(fp16.convert(model, "m") if convert else model, folder / "model.onnx")
+    if sample is None:
+        rows = next(samples.made_up(spec, 3))
+        sample = {name: np.concatenate([each[name] for each in rows]) for name in rows[0]}
+    expected, found = runner(prepared).run(sample, []), OnnxRunner(spec, folder, Device()).run(sample, [])
+    lowest = min(cosine(*rows) for name in expected for rows in zip(expected[name], found[name], strict=True))
+    return Counter(node.op_type for node in model.graph.node), lowest

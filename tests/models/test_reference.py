@@ -5,7 +5,10 @@ import pytest
 from PIL import Image, ImageDraw
 
 from inferq.errors import InferqError
-from tests.models.kit import cosine, decode, embedder, encode, runner
+from inferq.host.limits import has_bf16
+from inferq_models.runtime.auto_precision import Runners
+from inferq_models.runtime.backend import Device
+from tests.models.kit import cosine, decode, embedder, encode, fused, runner
 
 pytestmark = pytest.mark.slow
 
@@ -31,13 +34,23 @@ def test_dinov2_in_int8_stays_close_on_every_photo(shared, from_hub):
     assert min(found) >= 0.99
 
 
+@pytest.mark.skipif(not has_bf16(), reason="needs a CPU with bf16")
+def test_dinov2_runs_in_bf16_by_default_and_matches_on_every_photo(shared, from_hub):
+    (prepared,) = from_hub("facebook/dinov2-small")
+    runners = Runners(prepared.spec, prepared.folder, Device())
+    assert (runners.usual.precision, runners.note) == ("bf16", None)
+    found = cosines(shared, embedder(prepared, loaded=runners.usual), "dinov2-small")
+    print(f"mean {np.mean(found):.5f}, lowest {min(found):.5f}")
+    assert min(found) >= 0.999
+
+
 def test_vit_matches_and_keeps_its_classifier(shared, from_hub):
     (vit,) = from_hub("google/vit-base-patch16-224")
     assert min(cosines(shared, embedder(vit), "vit-base-patch16-224")) >= 0.999
     assert len((vit.folder / vit.spec.outputs[1].labels).read_text().splitlines()) == 1000
 
 
-def test_segment_anything_matches_and_a_click_finds_a_shape(shared, from_hub):
+def test_segment_anything_matches_and_a_click_finds_a_shape(shared, from_hub, tmp_path):
     encoder, decoder = from_hub("facebook/sam-vit-base", name="sam")
     assert (encoder.spec.embedding_shape(), decoder.spec.name) == ((1, 256, 64, 64), "sam-decoder")
     embed = embedder(encoder)
@@ -54,6 +67,8 @@ def test_segment_anything_matches_and_a_click_finds_a_shape(shared, from_hub):
         "orig_im_size": [300, 512],
     }
     masks = runner(decoder).run({name: np.asarray(each, np.float32) for name, each in inputs.items()}, ["masks"])
+    assert (encoder.spec.auto_precision, decoder.spec.auto_precision) == (True, False)
+    assert fused(decoder, tmp_path, {name: np.float32(each) for name, each in inputs.items()})[1] > 0.999999
     found, disc = masks["masks"][0, 0] > 0, np.asarray(picture) == 40
     assert (found & disc).sum() / (found | disc).sum() > 0.95
 

@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import celery
 import numpy as np
 import pytest
+from PIL import Image
 
 from inferq import AsyncClient, InferqError, JobFailed, WaitTimeout
 from inferq_worker.host import gpus
+from tests.support import graphs
 from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
 from tests.support.processes import until
@@ -275,3 +277,26 @@ def test_the_async_client_leaves_the_event_loop_free(stack, origin):
     vector, turns = asyncio.run(main())
     assert_embeds(vector, 11)
     assert turns > 20
+
+
+def test_a_job_that_stores_nothing_leaves_s3_alone(q, stack, origin):
+    before, noise = bucket_keys(stack), np.random.default_rng(0).integers(0, 256, (600, 600, 3), np.uint8)
+    Image.fromarray(noise).save(large := io.BytesIO(), "PNG")
+    jobs = [q.embed(origin.url(801), "light", store=False), *q.embed_many([picture(802)], "light", store=False)]
+    for job, seed in zip(jobs, (801, 802), strict=True):
+        assert_embeds(job.result(30), seed)
+        assert_embeds(q.job(job.id).result(), seed)
+        assert job.status().uri is None
+    assert q.embed(large.getvalue(), "light", store=False).result(30).shape == (24,)
+    assert bucket_keys(stack) <= before
+    with pytest.raises(InferqError, match="does not go with store=False"):
+        q.embed(picture(1), "light", key="a", store=False)
+
+
+def test_an_unstored_embedding_that_is_too_large_for_a_record_is_staged(q, stack, tmp_path):
+    text = "g (float[N,3,256,256] pixels) => (float[N,3,256,256] y) { y = Identity(pixels) }"
+    (tmp_path / "steps.json").write_text('{"size": 256}')
+    model = q.models.upload("planes", graphs.save(tmp_path / "m.onnx", text), preprocess=tmp_path / "steps.json")
+    job = q.embed(picture(1), model.result(60).ref, store=False)
+    assert (job.result(30).shape, job.status().uri) == ((3, 256, 256), None)
+    assert not bucket_keys(stack, "embeddings/planes/")

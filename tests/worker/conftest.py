@@ -21,8 +21,9 @@ def gpu_workers(cli, stack, tmp_path):
         def reports():
             return [worker for worker in client.workers() if worker.pools == (pool,)]
 
-        def run(*options, count, **env):
-            env |= {"PYTHONPATH": f"{STANDINS}/nvml:{STANDINS}/cuda", "STANDIN": str(tmp_path)}
+        def run(*options, count, decode=False, **env):
+            folders = [STANDINS / name for name in ("nvml", "cuda", *["decode"] * decode)]
+            env |= {"PYTHONPATH": ":".join(map(str, folders)), "STANDIN": str(tmp_path)}
             supervisor = cli.start("worker", "--pool", pool, *options, env=env)
             until(lambda: len(reports()) == count, 60)
             supervisors.append(supervisor)

@@ -26,6 +26,7 @@ from inferq_worker.work.health import Health
 
 _STAGED_BYTES = 128 << 20
 _S3_PATIENCE = 5.0
+_GPU_IMAGES = 1024  # two batches that run, and two that fill
 
 
 class Context(Deployment):
@@ -45,7 +46,7 @@ class Context(Deployment):
         self.leases.is_idle = self.backlog.is_empty
         budget = settings.model_memory_bytes or min(assignment.memory_bytes, assignment.gpu_bytes or 1 << 62) // 2
         self.models = ModelCache(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watchdog)
-        self.fetcher = Fetcher(settings, self.storage, self.cores)
+        self.fetcher = Fetcher(settings, self.storage, _GPU_IMAGES if assignment.gpu else max(192, 96 * self.cores))
         self.images = Images(settings, self.cores, self.watchdog)
         self.tensors = PlainTensors()
         self.pipeline = Pipeline(self.models, Isolation(self), self.stats)

@@ -117,6 +117,7 @@ class Worker:
             provider=context.models.provider,
             health=health,
             problem=problem,
+            notes=context.models.notes(*context.models.loaded),
             models=tuple(context.models.loaded),
             holding=len(self._dispatcher.tasks),
             per_second=items / max(seconds, 0.1),

@@ -27,7 +27,7 @@ def build(
         vit.build(checkpoint, settings, steps, candidate.graph)
     except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
         raise refuse(f"The weights of {name} do not fit its {HUB_CONFIG}: {error}. Download both again.") from None
-    parameters = Parameters(embedding_output=vit.EMBEDDING)
+    parameters = Parameters(precision="auto", embedding_output=vit.EMBEDDING)
     return [replace(candidate, declared=Declared(labels=hf_files.labels(settings), parameters=parameters))]
 
 
@@ -36,7 +36,8 @@ def _segment_anything(
 ) -> list[Candidate]:
     sam_encoder.build(checkpoint, settings.get("vision_config") or {}, candidate.graph)
     sam_decoder.build(checkpoint, settings.get("mask_decoder_config") or {}, decoder)
+    # The decoder stays exact: 16 bits cannot hold a click's coordinates.
     return [
-        replace(candidate, declared=Declared(parameters=Parameters(keep_batch_axis=True))),
+        replace(candidate, declared=Declared(parameters=Parameters(precision="auto", keep_batch_axis=True))),
         Candidate(f"{candidate.name}-decoder", decoder, companion=True, samples=(sam_decoder.sample(checkpoint),)),
     ]

@@ -9,10 +9,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from inferq.tensors import Array
+from inferq_models.formats.declared import PRODUCER
 from inferq_models.formats.files import HUB_CONFIG, refuse
+from inferq_models.formats.graph_index import CONTRIB
 from inferq_models.formats.weights import WeightFile
 
-CONTRIB = "com.microsoft"
 Operand = str | Array | float | Sequence[int]
 """A value's name, or a constant. Python floats become float32, and integers int64."""
 
@@ -24,7 +25,7 @@ class Graph:
             helper.make_graph([], "inferq", [], []),
             opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(CONTRIB, 1)],
             ir_version=8,
-            producer_name="inferq",
+            producer_name=PRODUCER,
         )
         self._graph = self._model.graph
 

@@ -8,16 +8,20 @@ from typing import Any
 from pydantic import Field
 
 from inferq.settings import DEFAULT_POOL, POOL_PATTERN
-from inferq.specs import Agreement, Frozen, ModelSpec, Pooling, Precision, TensorSpec
+from inferq.specs import Agreement, Frozen, ModelSpec, Pooling, PrecisionChoice, TensorSpec
 from inferq.tensors import Tensors
 
 ENTRY = "model.onnx"
+PRODUCER = "inferq"
+"""The producer_name of the graphs that inferq builds."""
+SAMPLES = "inferq.samples"
+"""Beside a version's graph: the user's samples on which workers judge a lower precision, as .npz files."""
 
 
 class Parameters(Frozen):
     """inferq's own settings. In a config.pbtxt each is a parameter named `inferq.FIELD`."""
 
-    precision: Precision = "fp32"
+    precision: PrecisionChoice = "fp32"
     agreement: Agreement | None = None
     pool: str = Field(default=DEFAULT_POOL, pattern=POOL_PATTERN)
     image_input: str | None = None

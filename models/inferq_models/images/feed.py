@@ -1,5 +1,7 @@
 """From a picture's pixels to the inputs of an image model."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from inferq.errors import InferqError
@@ -8,6 +10,8 @@ from inferq.tensors import DTYPES, Array, Tensors, fits, show_shape
 
 PIXELS = "inferq.pixels"
 """The name under which a runner that `takes_pixels` gets pictures as they were decoded."""
+FILES, LAYOUTS, DECODED = "inferq.files", "inferq.layouts", "inferq.decoded"
+"""A runner that has a `decoder` also takes JPEG files with their layouts, and adds an output: which of them it used."""
 PIXEL_MASK = "pixel_mask"
 """The input by which DETR and its kin tell the picture from its padding."""
 
@@ -56,6 +60,11 @@ def feed_file(spec: ModelSpec, data: bytes) -> Tensors:
     (target,) = (each for each in spec.inputs if spec.image and each.name == spec.image.name)
     array = np.array([data], object) if target.datatype == "BYTES" else np.frombuffer(data, np.uint8)
     return {target.name: np.array(array, copy=False, ndmin=len(target.shape or ()))}
+
+
+def feed_gpu(data: bytes, layout: Sequence[float]) -> Tensors:
+    """The inputs for a runner's decoder: a JPEG file, or pixels that are decoded already."""
+    return {FILES: np.array([data], object), LAYOUTS: np.array([layout], np.float64)}
 
 
 def _planes(pixels: Array, preprocess: Preprocess, rows: int, columns: int) -> Array:

@@ -9,7 +9,7 @@ from inferq.tensors import Array
 
 NEAREST = 0
 # For each EXIF orientation: whether to mirror the stored rows, mirror the stored columns, and then transpose.
-_TURNS = {
+TURNS = {
     1: (False, False, False),
     2: (False, True, False),
     3: (True, True, False),
@@ -66,7 +66,7 @@ def resized_size(height: int, width: int, preprocess: Preprocess) -> tuple[int, 
 
 def window(height: int, width: int, orientation: int, preprocess: Preprocess) -> Window:
     """The crop, in the coordinates of the picture as it is stored, so that only the small result needs turning."""
-    mirror_rows, mirror_columns, transposed = _TURNS[orientation]
+    mirror_rows, mirror_columns, transposed = TURNS[orientation]
     order = -1 if transposed else 1
     upright_height, upright_width = (height, width)[::order]
     resized = resized_size(upright_height, upright_width, preprocess)[::order]
@@ -83,7 +83,7 @@ def _span(stored: int, resized: int, crop: int, mirrored: bool) -> Span:
 def finish(samples: Array, orientation: int, crop: tuple[int, int] | None) -> Array:
     """Turns resized samples upright, makes grey RGB, and centres a picture smaller than the crop on black."""
     if orientation != 1:
-        mirror_rows, mirror_columns, transposed = _TURNS[orientation]
+        mirror_rows, mirror_columns, transposed = TURNS[orientation]
         samples = samples[:: -1 if mirror_rows else 1, :: -1 if mirror_columns else 1]
         samples = samples.swapaxes(0, 1) if transposed else samples
     if samples.shape[2] == 1:

@@ -1,14 +1,16 @@
 """The short route for JPEG files: one call into libjpeg-turbo, which also notices missing data."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import simplejpeg
 
 from inferq.tensors import Array
 
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL = (0xC0, 0xC1, 0xC9)
-_APP1, _SCAN = 0xE1, 0xDA
+_APP1, SCAN = 0xE1, 0xDA
+END = b"\xff\xd9"
 _DAMAGE = ("premature end", "bad huffman code", "instead of rst")
 
 
@@ -26,23 +28,32 @@ def header(data: bytes) -> Header | None:
     """None unless `data` starts like a JPEG file. Raises ValueError if the file has no end."""
     if not data.startswith(b"\xff\xd8\xff"):
         return None
-    at, frame, has_metadata, sequential = 2, b"", False, False
-    while at + 4 <= len(data) and data[at] == 0xFF:
-        marker = data[at + 1]
-        if marker == _SCAN:
+    frame, has_metadata, sequential = b"", False, False
+    for marker, at, _ in segments(data):
+        if marker == SCAN:
             # Pillow takes the zeros that fill an unfinished download for picture data.
-            if data.rfind(b"\xff\xd9", at) < 0:
+            if data.rfind(END, at) < 0:
                 raise ValueError("it ends before the picture does")
             if len(frame) < 5:
                 return None
-            one_scan = sequential and data[at + 4 : at + 5] == frame[4:5]
+            one_scan = sequential and data[at : at + 1] == frame[4:5]
             held = 0 if one_scan else _samples(frame[6::3][: frame[4]])
             return Header(int.from_bytes(frame[:2]), int.from_bytes(frame[2:4]), frame[4], has_metadata, held)
-        if marker in _FRAMES:
-            frame, sequential = data[at + 5 : at + 22], marker in _SEQUENTIAL
+        if marker in FRAMES:
+            frame, sequential = data[at + 1 : at + 18], marker in _SEQUENTIAL
         has_metadata |= marker == _APP1
-        at += 1 if marker == 0xFF else 2 + (data[at + 2] << 8 | data[at + 3])
     return None
+
+
+def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each marker up to the first scan's, with where its content starts and ends."""
+    at, marker = 2, 0
+    while marker != SCAN and at + 4 <= len(data) and data[at] == 0xFF:
+        if (marker := data[at + 1]) == 0xFF:
+            at += 1
+        else:
+            start, at = at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])
+            yield marker, start, at
 
 
 def _samples(factors: bytes) -> float:

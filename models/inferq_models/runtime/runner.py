@@ -43,13 +43,11 @@ class OrtBackend(Backend):
         """Raises WorkerFault if the back end itself is the cause of `error`."""
 
 
-class OnnxRunner:
-    takes_pixels = False
-
+class OnnxRunner(Runner):
     def __init__(self, spec: ModelSpec, folder: Path, device: Device, shared: Mapping[str, Any] | None = None) -> None:
         self.device = device
         self._backend = cast(OrtBackend, device.backend)
-        self.provider = self._backend.provider
+        self.provider, self.precision = self._backend.provider, spec.precision
         self._shared = shared or {}  # ONNX Runtime does not keep them alive.
         self._spec, self._folder = spec, folder
         self._ref = spec.ref if spec.version else spec.name
@@ -85,16 +83,10 @@ class OnnxRunner:
         try:
             if self._check_inputs:
                 self._check_inputs(inputs)
-            results = self._compute(inputs, names)
+            results = self._session.run(names, {name: self._to_graph(name, each) for name, each in inputs.items()})
             return {name: self._from_graph(name, array) for name, array in zip(names, results, strict=True)}
         except Exception as error:
             raise self._failure("failed on this input", error) from None
-
-    def _compute(self, inputs: Tensors, names: Sequence[str]) -> list[Any]:
-        results: list[Any] = self._session.run(
-            names, {name: self._to_graph(name, each) for name, each in inputs.items()}
-        )
-        return results
 
     def _failure(self, what: str, error: Exception) -> InferqError:
         self._backend.raise_if_own(error, self._spec, self.device)

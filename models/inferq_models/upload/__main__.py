@@ -17,7 +17,7 @@ from inferq.host.home import write_whole
 from inferq.specs import Frozen, ModelSpec
 from inferq.uploads import PREPROCESS_FILE, SAMPLES_FOLDER, SOURCE_FOLDER, UploadOptions
 from inferq_models.faults import writing
-from inferq_models.formats.declared import Candidate, Prepared
+from inferq_models.formats.declared import SAMPLES, Candidate, Prepared
 from inferq_models.formats.files import list_files, place, read_json, refuse, too_large
 from inferq_models.pipelines.python import forbidden
 from inferq_models.runtime.backend import Device
@@ -100,6 +100,8 @@ def _prepare_one(job: Job, candidate: Candidate, folder: Path, scratch: Path, re
     samples = None if candidate.companion else job.staging / SAMPLES_FOLDER
     if isinstance(candidate, PipelineCandidate):
         return assemble_pipeline(candidate, options, folder, samples, rehearsal)
+    if not (samples and list_files(samples)):  # A version that was downloaded brings its own.
+        samples = candidate.graph.parent / SAMPLES
     candidate = embedding_output.add_output(with_options(candidate, options), scratch / "pooled")
     device = Device(threads=job.threads)
     if options.precision:

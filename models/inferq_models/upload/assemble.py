@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,18 @@ from typing import Any
 from inferq.errors import InferqError, WorkerFault
 from inferq.specs import EmbeddingSpec, FileSpec, ModelSpec, Shape, check_name
 from inferq.storage.layout import CONFIG, SPEC, TOMBSTONE
-from inferq.tensors import Tensors, show_shape
+from inferq.tensors import Tensors, show_shape, to_npz
 from inferq.uploads import PREPROCESS_FILE, UploadOptions
 from inferq_models import samples
 from inferq_models.formats import hf_processor, onnxfile, signature, triton_config
-from inferq_models.formats.declared import ENTRY, Candidate, Declared, Parameters
+from inferq_models.formats.declared import ENTRY, SAMPLES, Candidate, Declared, Parameters
 from inferq_models.formats.files import inside, place, refuse
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.pooling import extract, pooled_shape
 from inferq_models.runtime.runner import OnnxRunner
 from inferq_models.upload import trial
 
-IMAGE_BATCH = 64
+IMAGE_BATCH = 256
 _RESERVED = (ENTRY, CONFIG, PREPROCESS_FILE, SPEC, TOMBSTONE)
 
 
@@ -63,7 +63,7 @@ def assemble(
         spec = spec.but(embedding=embedding(spec, result.first, parameters))
 
     spec = spec.but(trial_seconds=result.seconds)
-    return _write(spec, candidate, folder, weights), result
+    return _write(spec, candidate, folder, weights, given), result
 
 
 def _place_graph(graph: Path, folder: Path) -> list[str]:
@@ -86,7 +86,8 @@ def _describe(candidate: Candidate) -> ModelSpec:
     return ModelSpec(
         name=check_name(candidate.name),
         version=0,
-        precision=parameters.precision,
+        precision="fp32" if parameters.precision == "auto" else parameters.precision,
+        auto_precision=parameters.precision == "auto",
         agreement=parameters.agreement,
         pool=parameters.pool,
         inputs=inputs,
@@ -185,7 +186,9 @@ def processor_text(settings: Mapping[str, Any]) -> str:
     return json.dumps(settings, indent=2, sort_keys=True) + "\n"
 
 
-def _write(spec: ModelSpec, candidate: Candidate, folder: Path, weights: list[str]) -> ModelSpec:
+def _write(
+    spec: ModelSpec, candidate: Candidate, folder: Path, weights: list[str], given: Sequence[Tensors]
+) -> ModelSpec:
     texts = label_files(spec, candidate.declared)
     for tensor in spec.outputs:
         if tensor.labels in (*_RESERVED, *weights):
@@ -195,8 +198,18 @@ def _write(spec: ModelSpec, candidate: Candidate, folder: Path, weights: list[st
         texts[PREPROCESS_FILE] = processor_text(candidate.processor)
     for name, text in texts.items():
         write_text(folder / name, text)
-    files = {name: file_spec(folder / name) for name in sorted([*weights, *texts])}
+    kept = _keep_samples(spec, given, folder) if spec.auto_precision else []
+    files = {name: file_spec(folder / name) for name in sorted([*weights, *texts, *kept])}
     return spec.but(files=files, fingerprint=fingerprint(spec, [files[name].sha256 for name in weights]))
+
+
+def _keep_samples(spec: ModelSpec, given: Sequence[Tensors], folder: Path) -> list[str]:
+    chosen = given[:: -(-len(given) // samples.for_auto(spec)) or 1]
+    names = [f"{SAMPLES}/{index}.npz" for index in range(len(chosen))]
+    for name, sample in zip(names, chosen, strict=True):
+        (folder / SAMPLES).mkdir(exist_ok=True)
+        (folder / name).write_bytes(to_npz(sample))
+    return names
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,22 +1,20 @@
 """int8 for CPUs: weights are quantised per output channel, and activations as the model runs."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from math import prod
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec, TensorSpec
 from inferq.tensors import Array, Tensors
-from inferq_models.builders.graph import CONTRIB
 from inferq_models.formats import weights
 from inferq_models.formats.declared import ENTRY
 from inferq_models.formats.files import refuse
+from inferq_models.formats.graph_index import CONTRIB, GraphIndex, drop_unused
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.runner import OnnxRunner
 
@@ -24,45 +22,12 @@ _STRENGTH = 0.5
 """The share of a channel's excess that moves from the activations to the weights."""
 
 
-class _Index:
-    """A graph's constants and readers, by name."""
-
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.graph = graph
-        overridable = {each.name for each in graph.input}
-        self.constants = {each.name: each for each in graph.initializer if each.name not in overridable}
-        self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        self.pinned = {each.name for each in graph.output}
-        for node in graph.node:
-            for name in node.input:
-                self.readers[name].append(node)
-            self.pinned |= _read_in_subgraphs(node)
-
-    def __getitem__(self, name: str) -> Array:
-        return numpy_helper.to_array(self.constants[name])
-
-    def __setitem__(self, name: str, array: Array) -> None:
-        if name not in self.constants:
-            self.constants[name] = self.graph.initializer.add()
-        self.constants[name].CopyFrom(numpy_helper.from_array(array, name))
-
-    def weight_count(self, nodes: Sequence[onnx.NodeProto]) -> int:
-        return sum(prod(self.constants[each.input[1]].dims) for each in nodes if each.input[1] in self.constants)
-
-    def is_private(self, name: str) -> bool:
-        return name in self.constants and len(self.readers[name]) == 1 and name not in self.pinned
-
-    def is_linear(self, node: onnx.NodeProto) -> bool:
-        weight = self.constants.get(node.input[1]) if node.op_type == "MatMul" else None
-        return weight is not None and len(weight.dims) == 2 and weight.data_type == onnx.TensorProto.FLOAT
-
-
 def to_int8(
     model: onnx.ModelProto, spec: ModelSpec, calibration: Sequence[Tensors], scratch: Path, device: Device
 ) -> None:
     """Changes `model` in place."""
     _gemms_to_matmuls(model.graph)
-    index = _Index(model.graph)
+    index = GraphIndex(model.graph)
     linears = [node for node in model.graph.node if index.is_linear(node)]
     if not linears:
         raise refuse(f"int8 applies to matrix products with float32 weights, and {spec.name} has none. Keep fp32.")
@@ -78,7 +43,7 @@ def to_int8(
         if index.is_linear(node) and node.input[0] in hidden and node.input[0] in peaks:
             model.graph.node.insert(position, _damp_outliers(index, node, peaks[node.input[0]]))
 
-    index = _Index(model.graph)
+    index = GraphIndex(model.graph)
     for node in filter(index.is_linear, model.graph.node):
         name = node.input[1]
         if f"{name}.int8" not in index.constants:
@@ -88,13 +53,13 @@ def to_int8(
         node.op_type, node.domain = "DynamicQuantizeMatMul", CONTRIB
         node.input[1:] = [f"{name}.int8", f"{name}.scale"]
         _take_bias(index, node)
-    _drop_unused(model.graph)
+    drop_unused(model.graph)
     if all(each.domain != CONTRIB for each in model.opset_import):
         model.opset_import.append(helper.make_opsetid(CONTRIB, 1))
 
 
 def _gemms_to_matmuls(graph: onnx.GraphProto) -> None:
-    index = _Index(graph)
+    index = GraphIndex(graph)
     for position, node in reversed(list(enumerate(graph.node))):
         if node.op_type != "Gemm" or not index.is_private(node.input[1]):
             continue
@@ -111,7 +76,7 @@ def _gemms_to_matmuls(graph: onnx.GraphProto) -> None:
         del node.input[2:], node.attribute[:]
 
 
-def _can_absorb(index: _Index, node: onnx.NodeProto) -> bool:
+def _can_absorb(index: GraphIndex, node: onnx.NodeProto) -> bool:
     """Whether `node` is a layer norm that feeds linear layers alone."""
     if node.op_type != "LayerNormalization" or not all(map(index.is_private, filter(None, node.input[1:]))):
         return False
@@ -124,7 +89,7 @@ def _can_absorb(index: _Index, node: onnx.NodeProto) -> bool:
     )
 
 
-def _is_narrowing(index: _Index, node: onnx.NodeProto) -> bool:
+def _is_narrowing(index: GraphIndex, node: onnx.NodeProto) -> bool:
     """Whether the linear layer `node` looks like the second half of an MLP, and alone reads its input."""
     inputs, outputs = index.constants[node.input[1]].dims
     return inputs >= 2 * outputs and index.is_private(node.input[1]) and len(index.readers[node.input[0]]) == 1
@@ -153,7 +118,7 @@ def _peaks(
     return peaks
 
 
-def _move_outliers(index: _Index, norm: onnx.NodeProto, peaks: Array) -> None:
+def _move_outliers(index: GraphIndex, norm: onnx.NodeProto, peaks: Array) -> None:
     """Shrinks loud channels in the norm and grows their weights to match, as one scale has to serve all channels."""
     names = [each.input[1] for each in index.readers[norm.output[0]]]
     weight_peaks = np.max([np.abs(index[name]).max(axis=1) for name in names], axis=0)
@@ -165,7 +130,7 @@ def _move_outliers(index: _Index, norm: onnx.NodeProto, peaks: Array) -> None:
         index[name] = index[name] * factor[:, None]
 
 
-def _damp_outliers(index: _Index, node: onnx.NodeProto, peaks: Array) -> onnx.NodeProto:
+def _damp_outliers(index: GraphIndex, node: onnx.NodeProto, peaks: Array) -> onnx.NodeProto:
     """The same after an activation, where it takes a node of its own, which is returned.
 
     Only the loudest tenth is touched: a neuron that the calibration left quiet may well fire on other inputs.
@@ -178,7 +143,7 @@ def _damp_outliers(index: _Index, node: onnx.NodeProto, peaks: Array) -> onnx.No
     return helper.make_node("Mul", [name, f"{name}.damping"], [node.input[0]])
 
 
-def _take_bias(index: _Index, node: onnx.NodeProto) -> None:
+def _take_bias(index: GraphIndex, node: onnx.NodeProto) -> None:
     """Lets the product add its own bias, which saves a pass over the result."""
     readers = index.readers[node.output[0]]
     if len(readers) != 1 or readers[0].op_type != "Add" or node.output[0] in index.pinned:
@@ -189,22 +154,3 @@ def _take_bias(index: _Index, node: onnx.NodeProto) -> None:
         node.input.extend(["", bias])
         add.op_type = "Identity"
         add.input[:] = [node.output[0]]
-
-
-def _drop_unused(graph: onnx.GraphProto) -> None:
-    index = _Index(graph)
-    for position, tensor in reversed(list(enumerate(graph.initializer))):
-        if tensor.name in index.constants and not index.readers[tensor.name] and tensor.name not in index.pinned:
-            del graph.initializer[position]
-    # Exporters record the shapes of weights too, and some of those have changed.
-    del graph.value_info[:]
-
-
-def _read_in_subgraphs(node: onnx.NodeProto) -> set[str]:
-    names: set[str] = set()
-    for attribute in node.attribute:
-        for graph in (attribute.g, *attribute.graphs):
-            names.update(each.name for each in graph.output)
-            for inner in graph.node:
-                names.update(inner.input, _read_in_subgraphs(inner))
-    return names

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Add, inspect, download, alias and remove models.", no_args_is_help=True)
 
-Precisions = StrEnum("Precisions", ["fp32", "fp16", "int8"])
+Precisions = StrEnum("Precisions", ["auto", "fp32", "fp16", "int8"])
 Poolings = StrEnum("Poolings", ["cls", "mean", "none"])
 Ref = Annotated[str, typer.Argument(help="A name, NAME:VERSION or an alias.", metavar="MODEL")]
 
@@ -31,6 +31,10 @@ def _embedding(spec: "ModelSpec") -> str | None:
     return f"{spec.embedding.output} {show_shape(spec.embedding_shape())}"
 
 
+def _precision(spec: "ModelSpec") -> str:
+    return "auto" if spec.auto_precision else spec.precision
+
+
 def _bytes(spec: "ModelSpec") -> str:
 
     return size(sum(file.size for file in spec.files.values()))
@@ -41,7 +45,7 @@ def _describe(spec: "ModelSpec") -> None:
 
     agreed = spec.agreement
     lines = [
-        ("model", f"{spec.ref} ({spec.platform}, {spec.precision}, {_bytes(spec)})"),
+        ("model", f"{spec.ref} ({spec.platform}, {_precision(spec)}, {_bytes(spec)})"),
         *(
             (side, f"{each.name} {each.datatype} {show_shape(each.shape)}" + " (optional)" * each.optional)
             for side, tensors in (("input", spec.inputs), ("output", spec.outputs))
@@ -66,7 +70,9 @@ def add(
     source: Annotated[str, typer.Argument(help="hf:REPO, an .onnx or PyTorch file, a folder, or a .tar.gz.")],
     version: Annotated[int | None, typer.Option(min=1, help="By default, the next free one.")] = None,
     preprocess: Annotated[Path | None, typer.Option(help="A preprocessor_config.json, for an image model.")] = None,
-    precision: Annotated[Precisions | None, typer.Option(help="fp16 for GPUs, int8 for CPUs.")] = None,
+    precision: Annotated[
+        Precisions | None, typer.Option(help="By default auto if inferq builds the graph, and else the file's own.")
+    ] = None,
     samples: Annotated[Path | None, typer.Option(help="Pictures or .npz inputs for the trial run.")] = None,
     max_batch: Annotated[int | None, typer.Option(min=0, help="Join jobs along the first axis, up to this.")] = None,
     embedding_output: Annotated[str | None, typer.Option(help="The output that is the embedding.")] = None,
@@ -119,7 +125,7 @@ def list_models(as_json: Json = False) -> None:
         return common.out.print("There are no models yet. Add one with `inferq models add NAME SOURCE`.")
     common.print_table(
         ("MODEL", "PRECISION", "SIZE", "EMBEDDING", "ADDED", "ALIASES"),
-        [(s.ref, s.precision, _bytes(s), _embedding(s), common.show_time(s.created), ", ".join(n)) for s, n in named],
+        [(s.ref, _precision(s), _bytes(s), _embedding(s), common.show_time(s.created), ", ".join(n)) for s, n in named],
     )
 
 

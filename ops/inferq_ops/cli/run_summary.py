@@ -29,7 +29,7 @@ def limit(stages: Stages | None) -> Limit | None:
         return Limit(
             "model",
             f"The model set the speed: it was busy {stages.model_busy:.0%} of the time.",
-            "Add workers or a GPU, or add the model again with --precision int8 (CPU) or fp16 (GPU).",
+            "Add workers or a GPU. If it ran in fp32, add the model again with --precision auto, or int8 for CPUs.",
         )
     if computing:
         return Limit(
@@ -65,13 +65,15 @@ def lines(run: RunFile, out: str, resumed: int = 0) -> Iterator[str]:
     counts, out = run.counts, printable(out.rstrip("/"))
     total = "" if counts.rows in (None, counts.embedded) else f" of {counts.rows:,}"
     noun = "image" if (counts.rows or counts.embedded) == 1 else "images"
-    yield f"Embedded {counts.embedded:,}{total} {noun} with {run.ref} into {out}"
+    precisions = f" ({' and '.join(run.precisions)})" if run.precisions else ""
+    yield f"Embedded {counts.embedded:,}{total} {noun} with {run.ref}{printable(precisions)} into {out}"
     if resumed:
         yield f"Earlier attempts had finished {counted(resumed, 'row')}."
     if counts.skipped:
         yield f"Passed over {counted(counts.skipped, 'hidden or non-image file')}."
     if found := limit(run.stages):
         yield f"{found.finding} {found.remedy}"
+    yield from map(printable, run.notes)
     if counts.failed:
         yield f"{counts.failed:,} failed, listed in {out}/failures.csv. --retry-failed tries them again."
         for cause in run.causes:

@@ -168,7 +168,7 @@ def _print(progress: "Progress | None", run: "RunFile | None", out: str, as_json
         figures: dict[str, Any] = {}
         if run:
             limit = run_summary.limit(run.stages)
-            figures = run.model_dump(mode="json", include={"id", "state", "causes", "stages"})
+            figures = run.model_dump(mode="json", include={"id", "state", "causes", "stages", "precisions", "notes"})
             figures |= {"model": run.ref, "out": out, **run.counts.model_dump(), "limit": limit and limit._asdict()}
         return common.print_json(figures | (progress.as_json() if progress else {}))
     lines = list(run_summary.lines(run, out, progress.resumed if progress else 0)) if run else []

@@ -63,6 +63,7 @@ def _print(state: dict[str, Any]) -> None:
     problems = [
         f"{each['name']} is {each['health']}: {each['problem']}" for each in state["workers"] if each["problem"]
     ]
+    problems += sorted({note for each in state["workers"] for note in each["notes"]})
     problems += [f"Run {run['id']} waits: {run['note']}" for run in state["runs"] if run["note"]]
     if lines := [*state["obstacles"], *problems]:
         say("\n" + "\n".join(map(printable, lines)))

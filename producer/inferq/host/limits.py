@@ -32,3 +32,10 @@ def usable_memory(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
     limits = [words[0] for file in files for words in _cgroup_values(root, membership, *file)]
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def has_bf16(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
+    """Whether the CPU multiplies bfloat16 itself, as AMD's do from Zen 4 and Xeons from Cooper Lake."""
+    with contextlib.suppress(OSError):
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpuinfo.read_text().split())
+    return False

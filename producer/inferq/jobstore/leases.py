@@ -34,6 +34,8 @@ class WorkerReport(Frozen):
     health: str = "ok"
     """Or `stopping`, `hung`, `unhealthy` for a fault of its own, or `waiting` for a service. `problem` says which."""
     problem: str | None = None
+    notes: tuple[str, ...] = ()
+    """Why it is slower than it might be."""
     models: tuple[str, ...] = ()
     holding: int = 0
     per_second: float = 0

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from inferq import models
 from inferq.display import printable
 from inferq.settings import POOL_PATTERN
-from inferq.specs import Frozen, Pooling, Precision, check_name
+from inferq.specs import Frozen, Pooling, PrecisionChoice, check_name
 from inferq.uploads import SOURCE_FOLDER, UploadOptions
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
@@ -31,7 +31,7 @@ class Options(Frozen):
     """The upload options that fit in a query."""
 
     version: int | None = None
-    precision: Precision | None = None
+    precision: PrecisionChoice | None = None
     max_batch: int | None = None
     embedding_output: str | None = None
     pooling: Pooling | None = None

@@ -12,7 +12,6 @@ from starlette.responses import Response
 
 from inferq import callbacks, submit, tensors
 from inferq.jobstore.submitter import NewJob
-from inferq.messages import EmbedRequest
 from inferq.records import Record, State
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
@@ -44,6 +43,7 @@ class EmbedOptions(BaseModel):
     key: str | None = Field(None, description="Also stores the embedding under this key.")
     output: str | None = Field(None, description="The output to read, for a model that has several.")
     reuse: bool = Field(True, description="Whether an earlier embedding of the same bytes will do.")
+    store: bool = Field(True, description="Whether to keep the embedding in S3, besides in the job's result.")
     callback_url: str | None = Field(None, description="Gets a POST when the job ends.")
 
 
@@ -113,7 +113,7 @@ async def embed(
 
 async def _new_jobs(service: Service, image: str | bytes, options: EmbedOptions, key: str | None) -> list[NewJob]:
     submit.check_image(image)
-    template = EmbedRequest(reuse=options.reuse, output=options.output)
+    template = submit.embed_template(output=options.output, reuse=options.reuse, store=options.store)
     chunks = submit.embed_jobs(service.deployment, [image], [options.key], options.model, template, key)
     chunks = callbacks.attached(service.deployment, chunks, options.callback_url)
     return [new_job async for chunk in chunks for new_job in chunk]

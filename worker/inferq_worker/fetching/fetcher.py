@@ -77,12 +77,13 @@ class _Turn:
 
 
 class Fetcher:
-    def __init__(self, settings: Settings, storage: Storage, cores: int = 1, resolver: AbstractResolver | None = None):
+    def __init__(self, settings: Settings, storage: Storage, most: int = 192, resolver: AbstractResolver | None = None):
+        """Each lane holds at most `most` images in memory, from their download until their model has run."""
         self._settings = settings
         self._storage = storage
         self._policy = Policy(settings.fetch_allow)
         self._hosts: dict[str, Host] = {}
-        self._slots = {lane: Slots(lambda: max(192, 96 * cores)) for lane in Lane}
+        self._slots = {lane: Slots(lambda: most) for lane in Lane}
         self.downloader = Downloader(settings, self._policy, resolver)
 
     @contextlib.asynccontextmanager

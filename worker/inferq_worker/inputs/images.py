@@ -1,4 +1,4 @@
-"""Images as inputs: each is decoded and resized on a thread, and gives one embedding."""
+"""Images as inputs: each is decoded and resized, on a thread or with its batch on a GPU, and gives one embedding."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ from inferq.errors import InferqError
 from inferq.settings import Settings
 from inferq.specs import ModelSpec
 from inferq.tensors import Array, Tensors, fits, show_shape
-from inferq_models.images import feed
+from inferq_models.images import feed, gpu_layout
 from inferq_models.images.pixels import NeedsMemory, to_pixels
 from inferq_models.runtime import pooling
 from inferq_worker.batching.batcher import Batcher, BatchPolicy
 from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.fetching.fetcher import ImageBytes
-from inferq_worker.inputs.kind import InputKind, NeedsOtherRoom
+from inferq_worker.inputs.kind import InputKind, StartAgain
 from inferq_worker.inputs.large_images import LargeImages
 from inferq_worker.serving.base import LoadedModel
 from inferq_worker.work.backlog import Lane
@@ -27,9 +27,11 @@ class ImageInput(NamedTuple):
     image: ImageBytes
     output: str | None
     memory: int = 0
+    cpu_only: bool = False
 
 
 _Decoding = tuple[LoadedModel, ImageBytes]
+_CPU_DEPTH = 4  # pictures for each core
 
 
 class Images(InputKind[ImageInput, Array]):
@@ -46,6 +48,10 @@ class Images(InputKind[ImageInput, Array]):
             lane: Batcher("decode", self._decode_small, policy, watchdog, together=False)
             for lane, policy in policies.items()
         }
+        self._inspector: Batcher[_Decoding, Tensors | None] = Batcher(
+            "decode", self._inspect, BatchPolicy(1, 64, 0.01), watchdog, together=False
+        )
+        self._on_cpu = 0
         self._large = LargeImages(self._decode, cores, watchdog, settings.lease_seconds)
 
     def check(self, spec: ModelSpec, value: ImageInput) -> Sequence[str]:
@@ -57,16 +63,34 @@ class Images(InputKind[ImageInput, Array]):
         return self._large.slot(item) if value.memory else model.ready[item.delivery.lane]
 
     async def prepare(self, item: Item, model: LoadedModel, value: ImageInput) -> Tensors:
-        decoder, memory, decoding = self._decoders[item.delivery.lane], value.memory, (model, value.image)
+        """The CPU decodes what it can without a queue forming, and a GPU the rest."""
+        decoding, may_use_gpu = (model, value.image), model.decoder and not value.cpu_only and not value.memory
+        is_busy = self._on_cpu >= _CPU_DEPTH * self._cores
+        if may_use_gpu and is_busy and (inputs := await self._inspector.submit(item, decoding)):
+            self.cost = self._inspector.row_seconds or 0
+            return inputs
+        inputs = await self._on_threads(item, decoding, value)
+        if may_use_gpu and item.delivery.lane is Lane.BULK:  # In this form it shares their batches.
+            (pixels,) = inputs[feed.PIXELS]
+            return feed.feed_gpu(pixels.tobytes(), gpu_layout.Layout(*pixels.shape[:2]))
+        return inputs
+
+    async def _on_threads(self, item: Item, decoding: _Decoding, value: ImageInput) -> Tensors:
+        decoder, memory = self._decoders[item.delivery.lane], value.memory
+        self._on_cpu += 1
         try:
             inputs = await (self._large.decode(item, decoding, memory) if memory else decoder.submit(item, decoding))
         except NeedsMemory as need:
-            raise NeedsOtherRoom(value._replace(memory=need.count)) from None
+            raise StartAgain(value._replace(memory=need.count)) from None
+        finally:
+            self._on_cpu -= 1
         used = self._large.decoder if memory else decoder
         self.cost = (used.row_seconds or 0) * self._cores / used.policy.threads
         return inputs
 
     def finish(self, model: LoadedModel, value: ImageInput, outputs: Tensors) -> Array:
+        if feed.DECODED in outputs and not outputs[feed.DECODED].all():
+            raise StartAgain(value._replace(cpu_only=True))
         spec, output = model.spec, model.spec.embedding_output(value.output)
         vector = pooling.extract(spec, output, outputs[output])
         # Nothing else holds Python code to its config, and a run's rows have to fit one array.
@@ -77,6 +101,13 @@ class Images(InputKind[ImageInput, Array]):
                 f"Correct the model, or the dims of {output} in its config.",
             )
         return vector
+
+    def _inspect(self, batch: list[_Decoding]) -> list[Tensors | None]:
+        ((model, image),) = batch
+        assert model.decoder and model.spec.image and model.spec.image.preprocess
+        most_pixels, data = min(self._max_pixels, model.decoder.most_pixels), image.read()
+        layout = gpu_layout.inspect(data, model.spec.image.preprocess, most_pixels)
+        return [layout and feed.feed_gpu(data, layout)]
 
     def _decode_small(self, batch: list[_Decoding]) -> list[Tensors | Exception]:
         try:

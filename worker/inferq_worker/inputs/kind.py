@@ -15,8 +15,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class NeedsOtherRoom(Exception):
-    """`prepare` found that the input is not what it had room for. It starts again as `value`."""
+class StartAgain(Exception):
+    """From `prepare` or `finish`: the input needs other room, or other preparing. It starts again as `value`."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -1,4 +1,4 @@
-"""The `embed` job: one image to one .npy in S3."""
+"""The `embed` job: one image to one .npy, in S3 unless the caller wants it only returned."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,9 @@ from typing import Any
 
 from inferq import keyed, tensors
 from inferq.errors import InferqError
-from inferq.messages import EmbedRequest
+from inferq.messages import INLINE_INPUT_BYTES, EmbedRequest
 from inferq.records import INLINE_OUTPUT_BYTES
+from inferq.submit import STAGING_SECONDS
 from inferq_worker.context import Context
 from inferq_worker.fetching.fetcher import ImageBytes, ImageLocation
 from inferq_worker.inputs.images import ImageInput
@@ -20,6 +21,8 @@ async def run(context: Context, item: Item) -> list[dict[str, Any]]:
     ref, layout = item.delivery.model, context.layout
     output = request.output and (await context.spec(ref)).other_output(request.output)
     async with context.fetcher.open(_image(context, item, request), item) as image:
+        if request.store is False:
+            return [await _unstored(context, item, await _compute(context, item, image, output))]
         uri = layout.by_hash(ref, await image.sha256(), output)
         if request.reuse and not item.delivery.history:
             npy = await _once(context, item, image, uri, output)
@@ -74,8 +77,22 @@ async def _embed(context: Context, item: Item, image: ImageBytes, uri: str, outp
             tensors.from_npy(stored)
             item.reused = True
             return stored
-    npy = tensors.to_npy(await context.pipeline.compute(item, context.images, ImageInput(image, output)))
+    npy = await _compute(context, item, image, output)
     started = time.perf_counter()
     await context.storage.put(uri, npy)
     item.spent("store", time.perf_counter() - started)
     return npy
+
+
+async def _compute(context: Context, item: Item, image: ImageBytes, output: str | None) -> bytes:
+    return tensors.to_npy(await context.pipeline.compute(item, context.images, ImageInput(image, output)))
+
+
+async def _unstored(context: Context, item: Item, npy: bytes) -> dict[str, Any]:
+    """An embedding that is too large for a record is staged, and goes when the record does."""
+    if len(npy) <= INLINE_INPUT_BYTES:
+        return {"npy": npy}
+    uri = context.layout.staging(item.id) + "output.npy"
+    await context.jobs.note_staging([item.id], STAGING_SECONDS)
+    await context.storage.put(uri, npy)
+    return {"copy": uri}

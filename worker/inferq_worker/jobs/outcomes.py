@@ -53,6 +53,7 @@ class Outcomes:
             worker=context.name,
             device=context.assignment.device,
             provider=item.provider or context.models.provider,
+            precision=item.precision,
         )
         counted = context.leases.finish(Ending(delivery.lease, state, item.ids, heads, request))
         delivery.unended.difference_update(item.ids)

@@ -47,6 +47,7 @@ class ShardRows:
         self._fresh = Checkpoint(request.attempt)
         self._pending: dict[int, Item] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._precisions: set[str] = set()
         self._obstacles: list[InferqError] = []
         self._known = self._computed = self._model_failures = 0
         self._started = time.time()
@@ -108,6 +109,8 @@ class ShardRows:
                 vector = await context.pipeline.compute(item, context.images, ImageInput(fetched, self._request.output))
             self._fresh.vectors[row] = vector
             self._delivery.progressed = True
+            if item.precision:
+                self._precisions.add(item.precision)
         except InferqError as error:
             if blame(error) not in (Blame.ITEM, Blame.ORIGIN):
                 raise  # It would be the same for the other rows.
@@ -191,5 +194,7 @@ class ShardRows:
             decode_threads=context.images.bulk_threads,
             model_threads=model.threads if model else 1,
             rows=self._computed,
+            precisions=tuple(sorted(self._precisions)),
+            notes=context.models.notes(self._delivery.model),
             **{stage: self._seconds[stage] for stage in ("fetch", "decode", "model")},
         )

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from inferq.concurrency.slots import Slots
 from inferq.errors import InferqError
@@ -16,7 +16,9 @@ from inferq_worker.batching.collator import STACKING, Collator
 from inferq_worker.work.backlog import Lane
 from inferq_worker.work.item import Item
 
-_READY_BYTES = 64 << 20
+if TYPE_CHECKING:
+    from inferq_models.runtime.gpu_decode.decoder import GpuDecoder
+
 _READY_SECONDS = 0.1  # of the model's work, so that a quick one is fed in long stretches
 _SECONDS_PER_BYTE = 1.5e-9  # so that the backlog, which counts seconds, bounds large tensors too
 
@@ -26,8 +28,12 @@ class LoadedModel(abc.ABC):
 
     batcher: Batcher[Any, Tensors] | None = None
     takes_pixels = False
+    decoder: "GpuDecoder | None" = None
     takes_groups = False
     """Whether jobs of one shape may be joined before they reach the batcher."""
+    note: str | None = None
+    """Why it runs slower than it might."""
+    _ready_bytes = 64 << 20
 
     def __init__(self, spec: ModelSpec, folder: Path, cores: int) -> None:
         self.spec = spec
@@ -74,7 +80,7 @@ class LoadedModel(abc.ABC):
 
     def _ready_limit(self) -> float:
         wanted = max(4 * self.threads * self.rows, min(_READY_SECONDS / self.cost, 80) * self._cores)
-        return max(self.threads + self._cores, min(wanted, _READY_BYTES / self._row_bytes))
+        return max(self.threads + self._cores, min(wanted, self._ready_bytes / self._row_bytes))
 
     def _rows_of(self, inputs: Tensors) -> int:
         return len(next(iter(inputs.values()))) if self.spec.max_batch and inputs else 1

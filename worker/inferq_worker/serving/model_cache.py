@@ -14,7 +14,8 @@ from inferq.errors import InferqError, ModelFault, WorkerFault
 from inferq.models import fetch_file, is_whole
 from inferq.specs import ModelSpec
 from inferq_models.pipelines.python import Program, forbidden
-from inferq_models.runtime.backend import Device, Runner
+from inferq_models.runtime.auto_precision import Runners
+from inferq_models.runtime.backend import Device
 from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.serving.base import LoadedModel, memory_needed
 from inferq_worker.serving.ensemble import LoadedEnsemble
@@ -57,6 +58,10 @@ class ModelCache:
         self._calls = Calls(resolve, self.acquire)
         self.loaded: dict[str, LoadedModel] = {}
         """The least recently used comes first."""
+
+    def notes(self, *refs: str) -> tuple[str, ...]:
+        """Why the device, or one of these models, is slower than it might be."""
+        return tuple(filter(None, [self._device.note, *(self.loaded[ref].note for ref in refs if ref in self.loaded)]))
 
     async def acquire(self, ref: str) -> LoadedModel:
         """The model, which stays loaded until the end of a `with` block on it."""
@@ -106,15 +111,15 @@ class ModelCache:
             self.loaded[ref] = model = await open_model[spec.platform](spec, folder)
         finally:
             self._arriving -= memory_needed(spec)
-        log.info("Loaded %s on %s.", ref, self.provider)
+        log.info("%s", f"Loaded {ref} on {self._device.name}. {model.note or ''}".strip())
         return model
 
     async def _open_graph(self, spec: ModelSpec, folder: Path) -> LoadedModel:
         policy, device = batch_policy(spec, self._device, self._cores)
 
-        def load() -> Runner:
+        def load() -> Runners:
             with self._watchdog.running([]):
-                return device.backend.load(spec, folder, device)
+                return Runners(spec, folder, device)
 
         return LoadedGraph(spec, folder, await asyncio.to_thread(load), policy, self._cores, self._watchdog)
 

@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import replace
 
+from inferq.errors import InferqError
 from inferq.settings import Settings
 from inferq_models.runtime.backend import Device
 from inferq_worker.host import gpus
@@ -30,4 +31,9 @@ def open_device(settings: Settings, assignment: Assignment) -> Device:
             log.error("%s no longer works in this process. Leaving, to be replaced.", assignment.device)
             os._exit(BROKEN)
 
+    try:
+        device = replace(device, decoder=device.backend.open_decoder(device) if settings.gpu_decode else None)
+    except InferqError as error:
+        log.warning("%s", error)
+        device = replace(device, note=error.message)
     return replace(device, after_failure=leave_if_broken)

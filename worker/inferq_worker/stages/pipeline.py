@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import TypeVar
 
-from inferq_worker.inputs.kind import InputKind, NeedsOtherRoom
+from inferq_worker.inputs.kind import InputKind, StartAgain
 from inferq_worker.serving.model_cache import ModelCache
 from inferq_worker.stages.isolation import Isolation
 from inferq_worker.stages.stats import Stats
@@ -53,8 +53,7 @@ class Pipeline:
                 try:
                     async with room, self._isolation.risky(item):
                         results = await model.run(item, await kind.prepare(item, model, value), outputs, kind.collator)
-                    break
-                except NeedsOtherRoom as need:
+                    delivery.backlog.costs[delivery.model] = model.cost + kind.cost
+                    return kind.finish(model, value, results)
+                except StartAgain as need:
                     value = need.value
-            delivery.backlog.costs[delivery.model] = model.cost + kind.cost
-            return kind.finish(model, value, results)

@@ -9,8 +9,6 @@ from inferq_worker.work.delivery import Delivery
 class Item:
     """`ids` has the row's number or the jobs' ids. It counts as active in the backlog until it is parked or done."""
 
-    __slots__ = ("_active", "alone", "batch_size", "delivery", "id", "ids", "parked", "provider", "reused", "timings")
-
     def __init__(self, delivery: Delivery, ids: Sequence[str]) -> None:
         self.delivery = delivery
         self.ids = ids
@@ -18,6 +16,7 @@ class Item:
         self.timings: dict[str, float] = {}
         self.batch_size: int | None = None
         self.provider: str | None = None
+        self.precision: str | None = None
         self.reused = False
         self.parked = False
         self.alone = False

@@ -29,8 +29,12 @@ class TensorRt(Cuda):
 
     def load(self, spec: ModelSpec, folder: Path, device: Device, shared: Mapping[str, Any] | None = None) -> Runner:
         with contextlib.suppress(_DamagedEngine):
-            return super().load(spec, folder, device, shared)
-        return super().load(spec, folder, device, shared)
+            return self.load_as_it_is(spec, folder, device, shared)
+        return self.load_as_it_is(spec, folder, device, shared)
+
+    def load_reduced(self, spec: ModelSpec, folder: Path, device: Device) -> Runner:
+        """TensorRT fuses and converts by itself."""
+        return self.load(spec.but(precision="fp16"), folder, device)
 
     def providers(self, device: Device, spec: ModelSpec | None) -> Providers:
         if spec is None:
@@ -62,7 +66,7 @@ def _engine_folder(spec: ModelSpec, root: Path | None) -> Path | None:
     if not root or not spec.fingerprint:
         return None
     # TensorRT tells cached engines apart by the graph's shape alone, so versions that share a folder share weights.
-    key = f"{spec.fingerprint} {spec.entry} {ort.__version__} {_tensorrt_version()}"
+    key = f"{spec.fingerprint} {spec.entry} {spec.precision} {ort.__version__} {_tensorrt_version()}"
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

@@ -34,6 +34,8 @@ class Effort(Frozen):
     fetch: float
     decode: float
     model: float
+    precisions: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 class Marker(Frozen):
@@ -113,7 +115,7 @@ class Stages(Frozen):
 
 
 class RunFile(Frozen):
-    """run.json. `counts`, `causes` and `stages` are brought up to date when an attempt ends.
+    """run.json. `counts` and all after it are brought up to date when an attempt ends.
 
     The columns of JSON Lines and tars are found chunk by chunk, so a run keeps the `chunk_bytes` that it began with.
     """
@@ -137,6 +139,9 @@ class RunFile(Frozen):
     counts: Counts = Counts()
     causes: tuple[Cause, ...] = ()
     stages: Stages | None = None
+    precisions: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Why workers were slower than they might have been."""
 
     @property
     def ref(self) -> str:

@@ -11,7 +11,7 @@ from inferq.runs.output import failures, part_files
 from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder, part_of, row_of
 from inferq.runs.output.state import Cause, Effort, Failure, Marker, RunFile, Stages, markers, read_run, write_run
 
-_CAUSES_SHOWN = 10
+_CAUSES_SHOWN, _NOTES_SHOWN = 10, 5
 _CAUSES_COUNTED = 2000
 _ADDRESS = re.compile(r"(?:[a-z0-9]+://|(?<!\S)/)\S*[^\s.,:;)]", re.IGNORECASE)
 _NUMBER = re.compile(r"\b(?![1-5]\d\d\b)\d[\d,.x×]*")
@@ -51,6 +51,8 @@ class Tally:
                 for each, count in common
             ),
             stages=stages(self._efforts),
+            precisions=tuple(sorted({name for each in self._efforts for name in each.precisions})),
+            notes=tuple(sorted({note for each in self._efforts for note in each.notes}))[:_NOTES_SHOWN],
         )
 
 

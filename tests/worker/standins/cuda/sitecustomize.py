@@ -25,6 +25,8 @@ if "inferq_worker.main" in sys.orig_argv and "-m" in sys.orig_argv:
                     print(json.dumps(dict(providers)), file=file)
                 if cache := dict(providers).get("TensorrtExecutionProvider", {}).get("trt_engine_cache_path"):
                     self._load_engine(Path(cache, "model.engine"))
+            weights = onnx.load(model).graph.initializer if isinstance(model, Path) else ()
+            self.half = any(each.data_type == onnx.TensorProto.FLOAT16 for each in weights)
             optimised = folder / f"optimised-{os.getpid()}.onnx"
             if no_code := (folder / "no-code").exists():
                 options.optimized_model_filepath = str(optimised)
@@ -47,7 +49,9 @@ if "inferq_worker.main" in sys.orig_argv and "-m" in sys.orig_argv:
 
         def run(self, *arguments):
             self._check()
-            return super().run(*arguments)
+            results = super().run(*arguments)
+            # The CPU computes an fp16 graph in fp32, and so would never overflow.
+            return [each.astype("float16").astype(each.dtype) for each in results] if self.half else results
 
         def run_with_iobinding(self, *arguments):
             self._check()
