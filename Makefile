@@ -28,9 +28,9 @@ endif
 	.venv-export/bin/python -m pip install --quiet -c $(PINS) -c ops/constraints-export.txt -e '.[dev,export]'
 	@touch $@
 
-.venv-peers/.ready: ops/bench/peers.txt
+.venv-peers/.ready: ops/bench/peers.txt ops/bench/peers-gpu.txt
 	$(call environment,.venv-peers,-r ops/bench/peers.txt)
-	$(if $(GPU),$(call environment,.venv-peers,-c $(PINS) 'onnxruntime-gpu[cuda]' 'onnxruntime-gpu[cudnn]'))
+	$(if $(GPU),$(call environment,.venv-peers,-r ops/bench/peers-gpu.txt))
 	@touch $@
 
 demo: .venv/.ready

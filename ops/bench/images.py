@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import simplejpeg
+from fidelity import lowest_cosine
 from rig import INFERQ, row, timed
 
+from inferq import load_run
 from inferq.host.limits import usable_cores
 from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels as decoded
@@ -27,7 +29,7 @@ def urls(rig):
         ours=lambda: rig.embed(rig.listed(rig.urls(12_000 * SCALE)), "light"),
         daft=lambda: rig.peer("daft", light, rig.listed(rig.urls(2400 * SCALE)), 64),
     )
-    yield row("Bulk, light model, URLs to MinIO", rates["ours"], "images/s", "Daft", rates["daft"], "≥ 2")
+    yield row("Bulk, light model, URLs to MinIO", rates["ours"], "images/s", "Daft", rates["daft"], "≥ 2.3")
 
 
 def stages(rig):
@@ -114,12 +116,15 @@ def jobs(rig):
     q.embed(rig.urls(1)[0], "light").result()
     rates = rig.medians(
         single=lambda: rate(lambda some: [q.embed(url, "light") for url in some]),
+        unstored=lambda: rate(lambda some: [q.embed(url, "light", store=False) for url in some]),
         many=lambda: rate(lambda some: q.embed_many(some, "light")),
         celery=lambda: rig.peer("celery", "embed", light, rig.listed(rig.urls(count // 3))),
     )
     for name, call in (("single", "`embed`"), ("many", "`embed_many`")):
         work = f"One job and one `.npy` per image, by {call}"
         yield row(work, rates[name], "images/s", "textbook Celery", rates["celery"], "≥ 2.5")
+    work = "One job per image, by `embed` with `store=False`"
+    yield row(work, rates["unstored"], "images/s", "textbook Celery", rates["celery"], "≥ 4")
 
 
 def bare_loop(path, count):
@@ -143,16 +148,22 @@ def dinov2(rig):
     rig.hire()
     rig.embed(rig.listed(rig.urls(2 * count)), "dinov2-small")
     peak = max(peak_memory(process) for process in rig.worker_processes())
-    reduced = "dinov2-small-int8"
-    rig.embed(rig.listed(rig.urls(20)), reduced)
+    exact, reduced, out = "dinov2-small-fp32", "dinov2-small-int8", rig.out(local=True)
+    for model in (exact, reduced):
+        rig.embed(rig.listed(rig.urls(20)), model)
+    rig.embed(rig.files(300), "dinov2-small", out)
+    default = f"dinov2-small by default ({' and '.join(rig.last_run['precisions'])})"
     rates = rig.medians(
-        fp32=lambda: rig.embed(rig.listed(rig.urls(4 * count)), "dinov2-small"),
+        default=lambda: rig.embed(rig.listed(rig.urls(6 * count)), "dinov2-small"),
+        fp32=lambda: rig.embed(rig.listed(rig.urls(4 * count)), exact),
         bare=lambda: bare_loop(path, 2 * count),
         reduced=lambda: rig.embed(rig.listed(rig.urls(6 * count)), reduced),
         Daft=lambda: rig.peer("daft", path, rig.listed(rig.urls(2 * count)), 10),
         fastembed=lambda: rig.peer("fastembed", path, rig.files(count + 20), 1),
         Celery=lambda: rig.peer("celery", "embed", path, rig.listed(rig.urls(count))),
     )
+    yield row(default, rates["default"], "images/s", *best_peer(rates), "≥ 1.7")
+    yield row("Its lowest cosine", lowest_cosine(rig, load_run(out)[0]), "", target="≥ 0.999")
     yield row("dinov2-small fp32", rates["fp32"], "images/s", *best_peer(rates), "≥ 1")
     yield row("dinov2-small fp32", rates["fp32"], "images/s", "bare ONNX Runtime loop on CPU", rates["bare"], "≥ 0.95")
     name, theirs = best_peer(rates)

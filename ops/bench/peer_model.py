@@ -9,17 +9,13 @@ from PIL import Image
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-PROVIDER = os.environ.get("PEER_PROVIDER", "CPUExecutionProvider")
 
 
 class Model:
     def __init__(self, path):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        if PROVIDER != "CPUExecutionProvider":
-            onnxruntime.preload_dlls()
-        self.session = onnxruntime.InferenceSession(path, options, providers=[PROVIDER])
-        assert PROVIDER in self.session.get_providers(), "The peers' environment needs onnxruntime-gpu."
+        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self.input = self.session.get_inputs()[0]
 
     def tensor(self, data):
@@ -36,6 +32,6 @@ class Model:
     def embed(self, files):
         tensors = np.stack([self.tensor(data) for data in files])
         # On a CPU, dinov2 is fastest one image at a time.
-        singly = tensors.dtype == np.uint8 and PROVIDER == "CPUExecutionProvider"
+        singly = tensors.dtype == np.uint8
         batches = np.split(tensors, len(tensors)) if singly else [tensors]
         return np.concatenate([self.session.run(None, {self.input.name: batch})[0] for batch in batches])

@@ -26,7 +26,7 @@ BENCHMARKS = {
 
 
 def figure(value):
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{5 if 0.99 < value < 1 else 3}g}"
 
 
 def line(row):

@@ -71,7 +71,7 @@ def test_a_conversion_that_gives_other_results_is_refused(refusal, tmp_path, tor
 def test_resnet(from_hub):
     (resnet,) = from_hub("microsoft/resnet-50")
     assert (resnet.spec.embedding_shape(), resnet.spec.embedding_shape("logits")) == ((2048,), (1000,))
-    assert resnet.spec.max_batch == 64
+    assert resnet.spec.max_batch == 256
     assert (resnet.folder / resnet.spec.outputs[0].labels).read_text().startswith("tench")
 
 

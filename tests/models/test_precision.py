@@ -16,7 +16,7 @@ LAYER = model(
 )
 
 
-@pytest.mark.parametrize(("precision", "max_batch"), [("fp16", 64), ("int8", 1)])
+@pytest.mark.parametrize(("precision", "max_batch"), [("fp16", 256), ("int8", 1)])
 def test_an_image_model(upload, tmp_path, precision, max_batch):
     (full,) = upload(kit.tiny_vit(tmp_path))
     pictures = {f"{seed}.jpg": encode(photo(seed), "JPEG") for seed in range(3)}
