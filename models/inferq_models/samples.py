@@ -22,7 +22,7 @@ _FREE_LENGTHS = (8, 32, 224, 3, 2, 1)
 
 def given(spec: ModelSpec, folder: Path) -> list[Tensors]:
     """Up to `MOST` of the pictures and .npz files in `folder`, spread evenly over it."""
-    names = list_files(folder)
+    names = [name for name in list_files(folder) if not name.lower().endswith(".txt")]
     if spec.image:
         readable = Image.registered_extensions().keys() | {".heic", ".heif", ".npz", ""}
         names = [name for name in names if Path(name).suffix.lower() in readable] or names

@@ -164,7 +164,7 @@ async def _job(q: AsyncClient) -> AsyncIterator[Finding]:
         return
     spec = min(usable, key=lambda each: (not each.image, each.trial_seconds))
     started = time.monotonic()
-    if spec.embedding:
+    if spec.image and spec.embedding:
         picture = io.BytesIO()
         Image.radial_gradient("L").save(picture, "PNG")
         output = spec.embedding.output or next(iter(spec.embedding.shapes))

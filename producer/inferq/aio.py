@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
-from inferq import callbacks, jobs, submit
+from inferq import callbacks, jobs, submit, texts
 from inferq.deployment import Deployment
 from inferq.embeddings import AsyncEmbeddings
 from inferq.jobs import AsyncJob, J
@@ -18,7 +18,7 @@ from inferq.runs import api as runs
 from inferq.runs.api import AsyncRun
 from inferq.runs.options import Options
 from inferq.settings import Settings
-from inferq.specs import ModelSpec
+from inferq.specs import DEFAULT_RERANKER, DEFAULT_TEXT_MODEL, ModelSpec
 from inferq.submit import Image, Inputs
 from inferq.tensors import Array, Tensors
 
@@ -97,6 +97,42 @@ class AsyncClient:
         new_jobs = submit.embed_jobs(deployment, images, keys, model, template)
         return AsyncJob.series(self._connect, await submit.submit(deployment, new_jobs))
 
+    async def embed_text(
+        self,
+        text: str | Iterable[str],
+        model: str | None = None,
+        *,
+        prompt: str | None = None,
+        key: str | None = None,
+        reuse: bool = True,
+        store: bool = True,
+        idempotency_key: str | None = None,
+        callback_url: str | None = None,
+    ) -> AsyncJob[Array]:
+        """Queues one job, whose result has the shape (D,) for a text and (N, D) for a list.
+
+        `prompt` is the name of one of the model's prompts, or a text to put before each. The rest is as in `embed`.
+        """
+        ref, request = model or DEFAULT_TEXT_MODEL, texts.embedding(text, prompt, key, reuse, store)
+        return await self._submit_one(
+            ref, partial(texts.jobs, self._connect(), ref, request, idempotency_key), callback_url
+        )
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        model: str | None = None,
+        *,
+        idempotency_key: str | None = None,
+        callback_url: str | None = None,
+    ) -> AsyncJob[Array]:
+        """Queues one job, whose result is a cross-encoder's score for each document, in their order."""
+        ref, request = model or DEFAULT_RERANKER, texts.reranking(query, documents)
+        return await self._submit_one(
+            ref, partial(texts.jobs, self._connect(), ref, request, idempotency_key), callback_url
+        )
+
     async def infer(
         self,
         model: str,
@@ -145,12 +181,22 @@ class AsyncClient:
         model: str | None = None,
         *,
         column: str | None = None,
+        text_column: str | None = None,
+        prompt: str | None = None,
         per_image: bool = False,
         retry_failed: bool = False,
         output: str | None = None,
     ) -> AsyncRun:
-        """Starts or resumes a bulk run, and returns once all of it is queued."""
-        options = Options(model=model, column=column, per_image=per_image, retry_failed=retry_failed, output=output)
+        """Starts or resumes a bulk run, and returns once all of it is queued. With `text_column`, it embeds texts."""
+        options = Options(
+            model=model,
+            column=column,
+            text_column=text_column,
+            prompt=prompt,
+            per_image=per_image,
+            retry_failed=retry_failed,
+            output=output,
+        )
         run = await runs.begin(self._connect, sources, out, options)
         await run.queue()
         return run

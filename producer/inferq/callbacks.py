@@ -42,5 +42,5 @@ def _attach(deployment: Deployment, new_job: NewJob, url: str) -> NewJob:
 
 async def describe(deployment: Deployment, status: JobStatus) -> dict[str, Any]:
     """A job as the gateway and callbacks report it. Only an embedding lies in S3 in a form that callers read."""
-    uri = status.uri if status.kind == "embed" else None
+    uri = status.uri if status.kind in ("embed", "text") else None
     return status.as_json() | {"uri": uri, "link": uri and await deployment.storage.link(uri)}

@@ -81,6 +81,8 @@ class Client:
 
     embed = blocking_as(Job[Array], AsyncClient.embed)
     embed_many = blocking_as(Job[Array].each, AsyncClient.embed_many)
+    embed_text = blocking_as(Job[Array], AsyncClient.embed_text)
+    rerank = blocking_as(Job[Array], AsyncClient.rerank)
     infer = blocking_as(Job[Tensors], AsyncClient.infer)
     infer_many = blocking_as(Job[Tensors].each, AsyncClient.infer_many)
     jobs = blocking(AsyncClient.jobs)

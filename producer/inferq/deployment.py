@@ -17,13 +17,15 @@ from inferq.jobstore.submitter import NewJob, Route, Submitter
 from inferq.jobstore.watcher import Watcher
 from inferq.records import Record
 from inferq.settings import DEFAULT_POOL, Settings
-from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, ModelSpec
+from inferq.specs import DEFAULT_MODEL, DEFAULT_SOURCES, ModelSpec
 from inferq.storage.layout import Layout
 from inferq.storage.s3 import Storage
 
 CLIENT_PATIENCE = 4.0
-DEFAULT_REF = f"{DEFAULT_MODEL}:1"
-DEFAULT_UPLOAD = messages.UploadRequest(DEFAULT_MODEL, (), DEFAULT_MODEL_SOURCE.removeprefix("hf:"), {"version": 1})
+
+
+def default_upload(name: str) -> messages.UploadRequest:
+    return messages.UploadRequest(name, (), DEFAULT_SOURCES[name].removeprefix("hf:"), {"version": 1})
 
 
 class Deployment:
@@ -60,35 +62,35 @@ class Deployment:
     def upload_route(self, name: str, pool: str | None = None) -> Route:
         return Route("upload", name, self.settings.pool or pool or DEFAULT_POOL)
 
-    async def awaits_default(self, ref: str) -> bool:
-        """Whether `ref`, which was not found, is the default model before its first use."""
-        if ref not in (DEFAULT_MODEL, DEFAULT_REF):
-            return False
-        entry = await self.catalog.entry(DEFAULT_MODEL)
-        return not entry.removed and entry.versions in ([], [1])
+    async def awaited_default(self, ref: str) -> str | None:
+        """The name of the default model that `ref`, which was not found, means before that model's first use."""
+        if (name := ref.removesuffix(":1")) not in DEFAULT_SOURCES:
+            return None
+        entry = await self.catalog.entry(name)
+        return name if not entry.removed and entry.versions in ([], [1]) else None
 
     async def model(self, ref: str | None) -> ModelSpec:
-        """Resolves `ref`. The default model is added first if this is its first use."""
+        """Resolves `ref`. A default model is added first if this is its first use."""
         ref = ref or DEFAULT_MODEL
         if spec := await self.catalog.find(ref):
             return spec
-        if await self.awaits_default(ref):
-            request = messages.encode(DEFAULT_UPLOAD)
-            new_job = NewJob(self.new_id(), self.upload_route(DEFAULT_MODEL), request, DEFAULT_MODEL_SOURCE)
+        if name := await self.awaited_default(ref):
+            request = messages.encode(default_upload(name))
+            new_job = NewJob(self.new_id(), self.upload_route(name), request, DEFAULT_SOURCES[name])
             await self.submitter.submit([new_job])
             error = (await self.final_record(new_job.id)).error
             if error and error.code != "conflict":
                 raise error
-            return await self.added_default()
+            return await self.added_default(name)
         return await self.catalog.resolve(ref)
 
-    async def added_default(self) -> ModelSpec:
-        """Waits for whoever is committing the default model."""
+    async def added_default(self, name: str) -> ModelSpec:
+        """Waits for whoever is committing that default model."""
         for _ in range(240):
-            if spec := await self.catalog.find(DEFAULT_REF):
+            if spec := await self.catalog.find(f"{name}:1"):
                 return spec
             await asyncio.sleep(0.25)
-        raise Unavailable(f"Another upload of {DEFAULT_REF} began, but has not finished. Try again.")
+        raise Unavailable(f"Another upload of {name}:1 began, but has not finished. Try again.")
 
     async def final_record(self, job_id: str) -> Record:
         with self.watcher.watching([job_id]) as endings:

@@ -141,7 +141,8 @@ class AsyncJob(Generic[T]):
         elif status.kind == "callback":
             route = callbacks.route(status.pool)
         else:
-            route = deployment.route(status.kind, await deployment.model(status.model))
+            spec = await deployment.model(status.model)
+            route = deployment.route(status.kind, spec)._replace(tower=status.kind == "text" and bool(spec.tower))
         new_job = NewJob(deployment.new_id(), route, request, status.source)
         before, after = map(deployment.layout.staging, (self.id, new_job.id))
         if staged := [each.uri async for each in deployment.storage.objects(before)]:
@@ -164,7 +165,7 @@ def _inline_value(record: Record) -> Any:
 
 
 def _stored_value(record: Record, data: bytes) -> Any:
-    return tensors.from_npy(data) if record.kind == "embed" else tensors.from_staged(data)
+    return tensors.from_staged(data) if record.kind == "infer" else tensors.from_npy(data)
 
 
 async def ending(connect: Connect, jobs: Iterable[J], timeout: float | None) -> AsyncIterator[list[J]]:

@@ -16,7 +16,7 @@ INLINE_UNSTORED_BYTES = 8 << 20
 """For the image of a job that is to write nothing to S3."""
 CONTENT_TYPE = "application/x-msgpack"
 
-Kind = Literal["embed", "infer", "upload", "shard", "callback"]
+Kind = Literal["embed", "text", "rerank", "infer", "upload", "shard", "callback"]
 Packed = tuple[str, Sequence[int], bytes | list[str | bytes]]
 """A tensor's type, shape and data: little-endian bytes in row-major order, or a flat list for strings."""
 
@@ -38,6 +38,19 @@ class EmbedRequest(NamedTuple):
     store: Literal[False] | None = None
 
 
+class TextRequest(NamedTuple):
+    """A `single` text gives a vector, not a row of one. With a `query`, the texts are documents to score."""
+
+    texts: Sequence[str]
+    single: bool = False
+    query: str | None = None
+    prompt: str | None = None
+    key: str | None = None
+    stamp: int = 0
+    reuse: bool = True
+    store: bool = True
+
+
 class InferRequest(NamedTuple):
     """The tensors are in `inputs`, or staged in S3 under the name `staged`."""
 
@@ -57,7 +70,9 @@ class UploadRequest(NamedTuple):
 
 
 class ShardRequest(NamedTuple):
-    """One part of a bulk run. With no `part`, it asks to close the run."""
+    """One part of a bulk run. With no `part`, it asks to close the run. With a `prompt`, if only an empty one,
+    its rows are texts.
+    """
 
     run: str
     attempt: str
@@ -66,6 +81,7 @@ class ShardRequest(NamedTuple):
     digest: str = ""
     output: str | None = None
     per_image: bool = False
+    prompt: str | None = None
 
 
 class CallbackRequest(NamedTuple):
@@ -76,9 +92,11 @@ class CallbackRequest(NamedTuple):
     key: bytes | None = None
 
 
-Request = EmbedRequest | InferRequest | UploadRequest | ShardRequest | CallbackRequest
+Request = EmbedRequest | TextRequest | InferRequest | UploadRequest | ShardRequest | CallbackRequest
 REQUESTS: dict[Kind, type[Request]] = {
     "embed": EmbedRequest,
+    "text": TextRequest,
+    "rerank": TextRequest,
     "infer": InferRequest,
     "upload": UploadRequest,
     "shard": ShardRequest,
@@ -106,13 +124,15 @@ def task_name(kind: Kind) -> str:
     return f"inferq.{kind}"
 
 
-def envelope(kind: Kind, model: str, requests: Sequence[bytes], *, jobs: Sequence[str] = (), part: str = "") -> str:
-    """A message as kombu keeps it in Redis.
+def envelope(
+    kind: Kind, model: str, requests: Sequence[bytes], *, jobs: Sequence[str] = (), part: str = "", tower: bool = False
+) -> str:
+    """A message as kombu keeps it in Redis. With `tower`, it is for the text half of its model.
 
     The `inferq_` headers are what the Lua scripts read, by pattern, to settle jobs whatever the body holds.
     """
     task_id = jobs[0] if len(jobs) == 1 else str(uuid.uuid4())
-    body = msgpack.packb([[list(requests)], {"model": model}, {}])
+    body = msgpack.packb([[list(requests)], {"model": model, **({"tower": True} if tower else {})}, {}])
     headers = {
         "inferq_jobs": " ".join(jobs),
         "inferq_part": part,

@@ -58,6 +58,9 @@ class JobStatus:
     device: str | None = None
     provider: str | None = None
     precision: str | None = None
+    tokens: int = 0
+    truncated: int = 0
+    """How many of its texts were longer than the model takes, and were cut."""
 
     @property
     def done(self) -> bool:

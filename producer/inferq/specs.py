@@ -11,8 +11,15 @@ from inferq.settings import DEFAULT_POOL
 from inferq.storage.layout import CONFIG
 
 FORMAT = 1
-DEFAULT_MODEL = "dinov2-small"
-DEFAULT_MODEL_SOURCE = "hf:facebook/dinov2-small"
+DEFAULT_MODEL, DEFAULT_TEXT_MODEL, DEFAULT_RERANKER = "dinov2-small", "all-MiniLM-L6-v2", "ms-marco-MiniLM-L6-v2"
+DEFAULT_SOURCES = {
+    DEFAULT_MODEL: "hf:facebook/dinov2-small",
+    DEFAULT_TEXT_MODEL: "hf:sentence-transformers/all-MiniLM-L6-v2",
+    DEFAULT_RERANKER: "hf:cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+"""The models that are added on first use, as version 1."""
+TOWER = "text"
+"""The folder of a model's text tower among its files, and the `output` under which that stores embeddings."""
 BESIDE = "inferq.beside/"
 """Begins the stored name of a file that lies beside config.pbtxt, outside the version's folder."""
 
@@ -54,6 +61,8 @@ class Preprocess(Frozen):
     scale: tuple[float, float, float] = (1, 1, 1)
     offset: tuple[float, float, float] = (0, 0, 0)
     pad: tuple[int, int] | None = None
+    round_crop: bool = False
+    """Whether the crop's offset is rounded to even, as in torchvision, and not down, as in transformers."""
 
     @property
     def fixed_size(self) -> tuple[int, int] | None:
@@ -67,6 +76,21 @@ class ImageInput(Frozen):
     name: str
     preprocess: Preprocess | None
     channels_last: bool = False
+
+
+class TextInput(Frozen):
+    """How texts become tokens, and which `output` has their embeddings or, for a cross-encoder, their scores.
+
+    With a `pad_id`, every text is padded to `max_tokens`.
+    """
+
+    max_tokens: int
+    output: str = "embedding"
+    reranks: bool = False
+    sigmoid: bool = False
+    pad_id: int | None = None
+    prompts: dict[str, str] = {}
+    default_prompt: str = ""
 
 
 class EmbeddingSpec(Frozen):
@@ -117,6 +141,9 @@ class ModelSpec(Frozen):
     queue_delay: float = 0
     pool: str = DEFAULT_POOL
     image: ImageInput | None = None
+    text: TextInput | None = None
+    tower: "ModelSpec | None" = None
+    """The text half of a model for images and text."""
     embedding: EmbeddingSpec | None = None
     steps: tuple[Step, ...] = ()
     entry: str = "model.onnx"
@@ -134,12 +161,32 @@ class ModelSpec(Frozen):
         """Where one of its `files` lies in a Triton model folder."""
         return file.removeprefix(BESIDE) if file == CONFIG or file.startswith(BESIDE) else f"{self.version}/{file}"
 
+    def text_half(self, *, reranks: bool = False) -> "ModelSpec":
+        """The part that takes text. Raises unless it does that task."""
+        half = self.tower.but(name=self.name, version=self.version) if self.tower else self
+        if half.text is None:
+            remedy = "Add it from a repository that has its tokenizer, with --pooling if that names none."
+            raise InferqError("bad_input", f"{self.ref} does not take text. {remedy}")
+        if half.text.reranks != reranks:
+            does, call = ("embeds text", "embed_text") if reranks else ("is a cross-encoder", "rerank")
+            raise InferqError("bad_input", f"{self.ref} {does}. Call it with {call}, or choose another model.")
+        return half
+
+    def image_output(self, wanted: str | None) -> str:
+        """The output that an image's embedding is read from."""
+        if self.image is None:
+            remedy = "Give it text." if self.text else "Call it with infer, or add it again with --preprocess."
+            raise InferqError("bad_input", f"{self.ref} does not take images. {remedy}")
+        if self.tower and wanted == TOWER:
+            raise InferqError("bad_input", f"The output {TOWER} of {self.ref} is for text, not for images.")
+        return self.embedding_output(wanted)
+
     def embedding_output(self, wanted: str | None) -> str:
-        """The output that an embed job reads."""
+        """The output that stored embeddings come from."""
+        if self.tower and wanted == TOWER:
+            return TOWER
         if self.embedding is None:
-            raise InferqError(
-                "bad_input", f"{self.ref} does not take images. Call it with infer, or add it again with --preprocess."
-            )
+            raise InferqError("bad_input", f"{self.ref} has no embeddings: it takes neither images nor text to embed.")
         chosen = wanted or self.embedding.output
         if chosen is None or chosen not in self.embedding.shapes:
             problem = f"has no output {chosen!r}" if chosen else "has several outputs that could be the embedding"
@@ -157,6 +204,8 @@ class ModelSpec(Frozen):
 
     def embedding_shape(self, output: str | None = None) -> Shape | None:
         chosen = self.embedding_output(output)
+        if self.tower and chosen == TOWER:
+            return self.tower.embedding_shape()
         return self.embedding.shapes[chosen] if self.embedding else None
 
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 from numpy.typing import ArrayLike
 
 from inferq import messages, tensors
-from inferq.deployment import DEFAULT_REF, Deployment
+from inferq.deployment import Deployment
 from inferq.display import printable, redact, size, storable
 from inferq.errors import InferqError, JobFailed
 from inferq.jobstore.submitter import JOBS_PER_CALL, NewJob, Route
@@ -79,6 +79,17 @@ def check_image(image: Image) -> None:
         raise InferqError("bad_input", f"{redact(image)!r} is not an http(s) or s3 URL. For a file, pass a Path.")
 
 
+async def find_route(
+    deployment: Deployment, kind: messages.Kind, ref: str, cached_spec: ModelSpec | None
+) -> tuple[ModelSpec | None, Route]:
+    """There is no spec for a default model before its first use. The worker that takes the job adds it."""
+    spec = cached_spec or await deployment.catalog.find(ref)
+    if spec is None and (name := await deployment.awaited_default(ref)):
+        return None, Route(kind, f"{name}:1", deployment.pool_for(None))
+    spec = spec or await deployment.catalog.resolve(ref)
+    return spec, deployment.route(kind, spec, ref if cached_spec else None)
+
+
 def embed_template(*, output: str | None = None, reuse: bool = True, store: bool = True) -> EmbedRequest:
     return EmbedRequest(output=output, reuse=reuse, store=None if store else False)
 
@@ -95,13 +106,9 @@ async def embed_jobs(
     if isinstance(images, str | bytes | os.PathLike) or isinstance(keys, str):
         raise InferqError("bad_input", "embed_many takes a list of images, and of keys. For one image, call embed.")
     ref = model or DEFAULT_MODEL
-    spec = cached_spec or await deployment.catalog.find(ref)
-    if spec is None and await deployment.awaits_default(ref):
-        route = Route("embed", DEFAULT_REF, deployment.pool_for(None))
-    else:
-        spec = spec or await deployment.catalog.resolve(ref)
-        spec.embedding_output(template.output)
-        route = deployment.route("embed", spec, ref if cached_spec else None)
+    spec, route = await find_route(deployment, "embed", ref, cached_spec)
+    if spec:
+        spec.image_output(template.output)
 
     async def new_job(image: Image, key: str | None, stamp: int) -> NewJob:
         job_id = deployment.new_id(idempotency_key)
@@ -121,7 +128,7 @@ async def embed_jobs(
         request = template._replace(
             url=url, data=data, staged=staged, key=name, stamp=stamp, name=None if url else source
         )
-        digest = None if idempotency_key is None else _digest(ref, request._replace(stamp=0))
+        digest = None if idempotency_key is None else request_digest(ref, request._replace(stamp=0))
         return NewJob(job_id, route, messages.encode(request), source, digest)
 
     for chunk in _chunks(_paired(images, keys), _UNBROKEN_JOBS):
@@ -165,7 +172,7 @@ class InferJobMaker:
             else:
                 packed = tensors.pack_all(arrays)
             request = InferRequest(packed, staged, self._outputs, self._top_k)
-            digest = None if idempotency_key is None else _digest(self._asked, request)
+            digest = None if idempotency_key is None else request_digest(self._asked, request)
             return NewJob(job_id, self._route, messages.encode(request), None, digest)
         except UnicodeEncodeError as error:
             raise InferqError("bad_input", f"A string among the inputs is not valid Unicode: {error.reason}.") from None
@@ -226,7 +233,7 @@ async def _stage(deployment: Deployment, job_id: str, data: bytes) -> str:
     return name
 
 
-def _digest(model: str, request: messages.Request) -> str:
+def request_digest(model: str, request: messages.Request) -> str:
     return hashlib.sha256(model.encode() + messages.encode(request)).hexdigest()[:24]
 
 

@@ -18,7 +18,7 @@ from inferq.errors import InferqError
 from inferq_gateway import access, bodies, tensor_codec
 from inferq_gateway.kserve import codec, http
 from inferq_gateway.kserve.protocol import Protocol
-from inferq_gateway.routes import embeddings, health, jobs, models, predict, runs, submit
+from inferq_gateway.routes import embeddings, health, jobs, models, predict, runs, submit, text
 from inferq_gateway.web import STOPPING, error_reply
 
 _ABOUT = (
@@ -41,7 +41,7 @@ def make_app(kserve: Protocol, token: str | None) -> ASGIApp:
     )
     api.state.service, api.state.kserve = kserve.service, kserve
     # predict comes before models, whose upload route would take NAME:predict for a name.
-    for part in (submit, jobs, embeddings, runs, predict, models, http, health):
+    for part in (text, submit, jobs, embeddings, runs, predict, models, http, health):
         api.include_router(part.router)
     for kind in (InferqError, RequestValidationError, HTTPException, ClientDisconnect):
         api.add_exception_handler(kind, _answer_error)

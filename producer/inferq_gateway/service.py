@@ -6,15 +6,15 @@ import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from inferq import submit
+from inferq import submit, texts
 from inferq.aio import AsyncClient
 from inferq.concurrency.background import Background
 from inferq.concurrency.coalescer import Coalescer, settle
 from inferq.jobs import AsyncJob
 from inferq.jobstore.jobs import unknown_job
 from inferq.jobstore.submitter import NewJob
-from inferq.messages import EmbedRequest
-from inferq.records import Record
+from inferq.messages import EmbedRequest, TextRequest
+from inferq.records import JobStatus, Record
 from inferq.specs import ModelSpec
 from inferq.tensors import Array, Tensors, to_npz
 from inferq_gateway.grouping import RequestGrouper
@@ -137,6 +137,22 @@ class Service:
             return await self.deployment.storage.link(Record(await self._grouper.join(held)).result()["uri"])
         finally:
             self._forget(job_id)
+
+    async def text(self, ref: str, request: TextRequest) -> tuple[Array, JobStatus]:
+        """Runs a job for a caller who waits."""
+
+        async def attempt(cached_spec: ModelSpec | None) -> tuple[Array, JobStatus]:
+            (held,) = [chunk async for chunk in texts.jobs(self.deployment, ref, request, None, cached_spec)]
+            job_id = held[0].id
+            try:
+                job: AsyncJob[Array] = AsyncJob(self._connect, job_id, final := await self._grouper.join(held))
+                if (array := job.result_at_hand()) is None:
+                    array = await self.fetch(_stored_at(final), job.result, "json")
+                return array, await job.status()
+            finally:
+                self._forget(job_id)
+
+        return await submit.with_cached_spec(self.deployment, ref, attempt)
 
     async def link_outputs(self, job: AsyncJob[Tensors]) -> str:
         """A signed link to a finished job's tensors. Workers write no .npz, so it is made when first asked for."""

@@ -83,7 +83,12 @@ def error_reply(path: str, error: InferqError, status: int | None = None) -> Res
     status = status or STATUSES[error.code]
     message = storable(error.message)
     content: dict[str, object]
-    if path == "/v2" or path.startswith("/v2/"):
+    if path == "/v1/embeddings":
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        content = {"error": {"message": message, "type": kind, "param": None, "code": error.code}}
+    elif path in ("/v1/rerank", "/v2/rerank"):  # Cohere's clients read the first, and Jina's the second.
+        content = {"message": message, "detail": message, "code": error.code}
+    elif path == "/v2" or path.startswith("/v2/"):
         content = {"error": message}
     elif path.startswith("/v1/models/") and path.endswith(":predict"):
         content = {"error_code": status, "error_message": message}

@@ -115,7 +115,11 @@ def test_rows_that_affect_each_other_cannot_be_declared_batchable(upload, refusa
 def test_an_image_model_is_batched_only_if_its_rows_are_independent(upload):
     mixing = "(float[N,3,8,8] x) => (float[N,192] y) { flat = Flatten(x) y = Softmax<axis=0>(flat) }"
     graphs = (MEAN_COLOUR, MEAN_COLOUR.replace("N", "1"), mixing)
-    assert [upload({"a.onnx": model(each)}, preprocess=EIGHT_PIXELS)[0].spec.max_batch for each in graphs] == [256, 0, 0]
+    assert [upload({"a.onnx": model(each)}, preprocess=EIGHT_PIXELS)[0].spec.max_batch for each in graphs] == [
+        256,
+        0,
+        0,
+    ]
 
 
 def test_a_model_that_needs_real_inputs_asks_for_samples(upload, refusal, tmp_path):

@@ -15,6 +15,7 @@ from inferq_worker.fetching.fetcher import Fetcher
 from inferq_worker.host.assignments import Assignment
 from inferq_worker.inputs.images import Images
 from inferq_worker.inputs.tensors import PlainTensors
+from inferq_worker.inputs.texts import Texts
 from inferq_worker.serving.model_cache import ModelCache
 from inferq_worker.serving.open_device import open_device
 from inferq_worker.stages.isolation import Isolation
@@ -48,6 +49,7 @@ class Context(Deployment):
         self.models = ModelCache(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watchdog)
         self.fetcher = Fetcher(settings, self.storage, _GPU_IMAGES if assignment.gpu else max(192, 96 * self.cores))
         self.images = Images(settings, self.cores, self.watchdog)
+        self.texts = Texts(self.models, self.cores, self.watchdog)
         self.tensors = PlainTensors()
         self.pipeline = Pipeline(self.models, Isolation(self), self.stats)
         self.uploader = uploader.Uploader(self, assignment.threads)
@@ -57,17 +59,17 @@ class Context(Deployment):
         self.redis_is_short = False
 
     async def spec(self, ref: str) -> ModelSpec:
-        """Resolves a model. Jobs may name the default one before it exists, and then it is added here."""
+        """Resolves a model. Jobs may name a default one before it exists, and then it is added here."""
         if model := self.models.loaded.get(ref):
             return model.spec
         # A name is looked up for each batch of a Python model that calls it. Its version is checked when it loads.
         if spec := await (self.catalog.find_stored(ref) if ":" in ref else self.catalog.find(ref)):
             return spec
-        if not await self.awaits_default(ref):
+        if not (name := await self.awaited_default(ref)):
             return await self.catalog.resolve(ref)
         try:
-            await self.uploader.add_default()
+            await self.uploader.add_default(name)
         except InferqError as error:
             if error.code != "conflict":
                 raise
-        return await self.added_default()
+        return await self.added_default(name)

@@ -34,6 +34,10 @@ class Checkpoint:
     def under(self, prefix: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
+    def holding(self, name: str, *roots: str) -> Self:
+        """The part under the first of `roots` that has `name`. A model that was saved without a head has no root."""
+        return next((each for each in map(self.under, roots) if name in each), self)
+
     def count(self, prefix: str) -> int:
         """How many numbered children `prefix` has."""
         start = f"{self.prefix}{prefix}."
@@ -58,5 +62,6 @@ class Checkpoint:
         return weight, self[f"{name}.bias"] if f"{name}.bias" in self else np.zeros(weight.shape[1], np.float32)
 
     def pair(self, name: str) -> tuple[Array, Array]:
-        """The weight and bias of a norm or a convolution."""
-        return self[f"{name}.weight"], self[f"{name}.bias"]
+        """The weight and bias of a norm or a convolution. The first BERT checkpoints have other names for them."""
+        weight, bias = ("gamma", "beta") if f"{name}.gamma" in self else ("weight", "bias")
+        return self[f"{name}.{weight}"], self[f"{name}.{bias}"]

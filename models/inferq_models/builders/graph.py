@@ -78,8 +78,10 @@ class Graph:
     def split(self, x: str, axis: int, parts: int) -> list[str]:
         return self.many(parts, "Split", x, axis=axis)
 
-    def attention(self, query: str, key: str, value: str, heads: int) -> str:
-        return self("MultiHeadAttention", query, key, value, num_heads=heads, domain=CONTRIB)
+    def attention(self, query: str, key: str, value: str, heads: int, *masks: Operand, causal: bool = False) -> str:
+        """`masks` are the keys' padding mask in int32, and then a bias on the scores."""
+        options = {"num_heads": heads, "domain": CONTRIB, **({"unidirectional": 1} if causal else {})}
+        return self("MultiHeadAttention", query, key, value, *(["", *masks] if masks else []), **options)
 
     def activation(self, x: str, name: str) -> str:
         """`name` is transformers' name for the function."""

@@ -1,7 +1,7 @@
-"""Vision transformers: ViT, DINOv2 and CLIP's vision tower.
+"""Vision transformers: ViT, DINOv2, and the vision towers of CLIP and SigLIP.
 
 The graph takes uint8 pixels, channels last. Normalising is folded into the patch projection and layer scales into
-the weights before them, and only the class token passes through the last block.
+the weights before them. Where nothing reads the others, only the class token passes through the last block.
 """
 
 from collections.abc import Mapping
@@ -15,8 +15,10 @@ import onnx
 
 from inferq.specs import Preprocess
 from inferq.tensors import Array
+from inferq_models.builders import transformer
 from inferq_models.builders.checkpoint import Checkpoint
 from inferq_models.builders.graph import Graph
+from inferq_models.builders.transformer import Blocks
 from inferq_models.formats.files import refuse
 
 EMBEDDING = "embedding"
@@ -24,83 +26,84 @@ EMBEDDING = "embedding"
 
 @dataclass(frozen=True)
 class Family:
-    """Where a family keeps each weight, and the defaults of its config."""
+    """Where a family keeps the weights outside its blocks."""
 
+    blocks: Blocks
     roots: tuple[str, ...] = ("vit",)
     patches: str = "embeddings.patch_embeddings.projection"
-    class_token: str = "embeddings.cls_token"
+    class_token: str | None = "embeddings.cls_token"
     positions: str = "embeddings.position_embeddings"
     first_norm: str | None = None
-    layers: str = "encoder.layer"
-    norms: tuple[str, str] = ("layernorm_before", "layernorm_after")
-    qkv: tuple[str, ...] = tuple(f"attention.attention.{each}" for each in ("query", "key", "value"))
-    mix: str = "attention.output.dense"
-    mlp: tuple[str, str] = ("intermediate.dense", "output.dense")
     last_norm: str = "layernorm"
-    epsilon: float = 1e-12
-    activation: str = "gelu"
     antialias: bool = False
 
 
-_DINOV2 = Family(roots=("dinov2",), norms=("norm1", "norm2"), mlp=("mlp.fc1", "mlp.fc2"), epsilon=1e-6)
+_DINOV2 = Family(Blocks(norms=("norm1", "norm2"), mlp=("mlp.fc1", "mlp.fc2"), epsilon=1e-6), roots=("dinov2",))
 _CLIP = Family(
+    transformer.CLIP,
     roots=("vision_model",),
     patches="embeddings.patch_embedding",
     class_token="embeddings.class_embedding",
     positions="embeddings.position_embedding.weight",
     first_norm="pre_layrnorm",
-    layers="encoder.layers",
-    norms=("layer_norm1", "layer_norm2"),
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    mix="self_attn.out_proj",
-    mlp=("mlp.fc1", "mlp.fc2"),
     last_norm="post_layernorm",
-    epsilon=1e-5,
-    activation="quick_gelu",
 )
 FAMILIES = {
-    "vit": Family(),
+    "vit": Family(Blocks()),
     "dinov2": _DINOV2,
     "dinov2_with_registers": replace(_DINOV2, roots=("dinov2_with_registers",), antialias=True),
     "clip": _CLIP,
-    "clip_vision_model": _CLIP,
+    "siglip": replace(_CLIP, blocks=transformer.SIGLIP, class_token=None, first_norm=None),
 }
 
 
 def build(checkpoint: Checkpoint, settings: Mapping[str, Any], preprocess: Preprocess, path: Path) -> None:
-    family = FAMILIES[settings["model_type"]]
+    kind = settings["model_type"].removesuffix("_vision_model")
+    family, graph = FAMILIES[kind], Graph(path)
     vision = {**(settings.get("vision_config") or settings), **(settings.get("vision_config_dict") or {})}
-    family = replace(
-        family,
-        epsilon=vision.get("layer_norm_eps", family.epsilon),
-        activation=vision.get("hidden_act", family.activation),
-    )
-    tower = next((each for each in map(checkpoint.under, family.roots) if family.class_token in each), checkpoint)
+    tower, blocks = checkpoint.holding(family.positions, *family.roots), family.blocks.configured(vision)
+    classifier = checkpoint.linear("classifier") if "classifier.weight" in checkpoint else None
 
-    graph = Graph(path)
-    x = _tokens(graph, tower, family, preprocess)
+    x, leading = _tokens(graph, tower, family, preprocess)
     if family.first_norm:
-        x = graph.norm(x, tower.pair(family.first_norm), family.epsilon)
-    depth = vision.get("num_hidden_layers", 12)
-    for index in range(depth):
-        layer = tower.under(f"{family.layers}.{index}")
-        x = _block(graph, layer, family, x, vision.get("num_attention_heads", 12), last=index == depth - 1)
+        x = graph.norm(x, tower.pair(family.first_norm), blocks.epsilon)
+    needs_patches = not family.class_token or (classifier is not None and kind != "vit")
+    x = transformer.stack(graph, tower, blocks, x, only=None if needs_patches else 0)
     last_norm = tower.pair(family.last_norm)
-    width = len(last_norm[0])
-    x = graph.reshape(graph.norm(x, last_norm, family.epsilon), -1, width)
-
+    normed, width = graph.norm(x, last_norm, blocks.epsilon), len(last_norm[0])
+    pooled = graph.slice(normed, 1, 0, 1) if family.class_token else _pool_by_attention(graph, tower, blocks, normed)
+    embedding = pooled = graph.reshape(pooled, -1, width)
     if "visual_projection.weight" in checkpoint:
         projection = checkpoint["visual_projection.weight"].T
-        x, width = graph("MatMul", x, projection), projection.shape[1]
-    graph.output(EMBEDDING, x, ["batch", width])
-    # The other families' classifiers also read the patch tokens, which the last block no longer computes.
-    if settings["model_type"] == "vit" and "classifier.weight" in checkpoint:
-        classifier = checkpoint.linear("classifier")
-        graph.output("logits", graph.linear(x, classifier), ["batch", len(classifier[1])])
+        embedding, width = graph("MatMul", pooled, projection), projection.shape[1]
+    graph.output(EMBEDDING, embedding, ["batch", width])
+
+    if classifier:
+        if kind != "vit":  # CLIP's reads the patches before their norm, and DINOv2's the class token beside them.
+            patches = graph.slice(x if kind == "clip" else normed, 1, leading, 2**31)
+            mean = graph("ReduceMean", patches, axes=[1], keepdims=0)
+            pooled = graph("Concat", pooled, mean, axis=1) if kind.startswith("dinov2") else mean
+        graph.output("logits", graph.linear(pooled, classifier), ["batch", len(classifier[1])])
     graph.save()
 
 
-def _tokens(graph: Graph, tower: Checkpoint, family: Family, preprocess: Preprocess) -> str:
+def _pool_by_attention(graph: Graph, tower: Checkpoint, blocks: Blocks, x: str) -> str:
+    """SigLIP has no class token. One learned query attends to all patches."""
+    head = tower.under("head")
+    weights, biases = (
+        np.split(head["attention.in_proj_weight"].T, 3, axis=1),
+        np.split(head["attention.in_proj_bias"], 3),
+    )
+    query = head["probe"] @ weights[0] + biases[0]
+    queries = graph("Expand", query, graph("Concat", graph.slice(graph("Shape", x), 0, 0, 1), [1, 1], axis=0))
+    key, value = (graph.linear(x, (weights[index], biases[index])) for index in (1, 2))
+    x = graph.linear(graph.attention(queries, key, value, blocks.heads), head.linear("attention.out_proj"))
+    hidden = graph.linear(graph.norm(x, head.pair("layernorm"), blocks.epsilon), head.linear("mlp.fc1"))
+    return graph("Add", x, graph.linear(graph.activation(hidden, blocks.activation), head.linear("mlp.fc2")))
+
+
+def _tokens(graph: Graph, tower: Checkpoint, family: Family, preprocess: Preprocess) -> tuple[str, int]:
+    """The tokens, and how many of them come before the patches."""
     if preprocess.fixed_size is None or preprocess.pad:
         raise refuse(
             "A vision transformer is built for one image size, with no padding. Give --preprocess a file "
@@ -128,43 +131,14 @@ def _tokens(graph: Graph, tower: Checkpoint, family: Family, preprocess: Preproc
     x = graph("MatMul", graph("Sub", x, 128.0), (kernel * scale[:, None]).reshape(-1, width))
 
     positions = tower[family.positions].reshape(-1, width)
-    leading = [tower[family.class_token].reshape(1, width) + positions[:1]]
+    leading = []
+    if family.class_token:
+        leading, positions = [tower[family.class_token].reshape(1, width) + positions[:1]], positions[1:]
     if "embeddings.register_tokens" in tower:
         leading.append(tower["embeddings.register_tokens"].reshape(-1, width))
-    table = np.concatenate([*leading, _resample(positions[1:], rows, columns, family.antialias) + bias])
-    return graph("Add", graph("Pad", x, [0, len(table) - rows * columns, 0, 0, 0, 0]), table)
-
-
-def _block(graph: Graph, layer: Checkpoint, family: Family, x: str, heads: int, *, last: bool) -> str:
-    normed = graph.norm(x, layer.pair(family.norms[0]), family.epsilon)
-    projections = [layer.linear(name) for name in family.qkv]
-    if last:
-        x = graph.slice(x, 1, 0, 1)
-        query = graph.linear(graph.slice(normed, 1, 0, 1), projections[0])
-        key, value = graph.split(graph.linear(normed, _side_by_side(projections[1:])), 2, 2)
-    else:
-        query, key, value = graph.split(graph.linear(normed, _side_by_side(projections)), 2, 3)
-    attended = graph.attention(query, key, value, heads)
-    x = graph("Add", x, graph.linear(attended, _scaled(layer, family.mix, "layer_scale1.lambda1")))
-
-    normed = graph.norm(x, layer.pair(family.norms[1]), family.epsilon)
-    if "mlp.weights_in.weight" in layer:
-        gate, signal = graph.split(graph.linear(normed, layer.linear("mlp.weights_in")), 2, 2)
-        hidden, down = graph("Mul", graph.activation(gate, "silu"), signal), "mlp.weights_out"
-    else:
-        hidden = graph.activation(graph.linear(normed, layer.linear(family.mlp[0])), family.activation)
-        down = family.mlp[1]
-    return graph("Add", x, graph.linear(hidden, _scaled(layer, down, "layer_scale2.lambda1")))
-
-
-def _side_by_side(linears: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    weights, biases = zip(*linears, strict=True)
-    return np.concatenate(weights, axis=1), np.concatenate(biases)
-
-
-def _scaled(layer: Checkpoint, linear: str, scale: str) -> tuple[Array, Array]:
-    weight, bias = layer.linear(linear)
-    return (weight * layer[scale], bias * layer[scale]) if scale in layer else (weight, bias)
+    table = np.concatenate([*leading, _resample(positions, rows, columns, family.antialias) + bias])
+    count = len(table) - rows * columns
+    return graph("Add", graph("Pad", x, [0, count, 0, 0, 0, 0]) if count else x, table), count
 
 
 def _resample(positions: Array, rows: int, columns: int, antialias: bool) -> Array:

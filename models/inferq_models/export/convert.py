@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -16,6 +17,7 @@ from inferq.errors import InferqError
 from inferq.tensors import Array, Tensors, show_shape
 from inferq_models.faults import raise_if_disk
 from inferq_models.formats.files import refuse
+from inferq_models.formats.graph_index import rename
 from inferq_models.runtime.ort import ort
 
 _TOLERANCE = 2e-3
@@ -50,6 +52,19 @@ def first_that_works(attempts: Sequence[Callable[[], None]]) -> None:
         except Exception as error:
             raise_if_disk(error)
     return attempts[-1]()
+
+
+def export(model: Any, arguments: tuple[Any, ...], graph: Path, outputs: Sequence[str], **options: Any) -> None:
+    """The exporter names inner values after their operators, such as `embedding`, even if an output has that name."""
+    unique = [f"inferq.output.{name}" for name in outputs]
+    torch.onnx.export(model, arguments, graph, output_names=unique, verbose=False, **options)
+    exported = onnx.ModelProto.FromString(graph.read_bytes())
+    inputs = {each.name for each in exported.graph.input}
+    for name, temporary in zip(outputs, unique, strict=True):
+        if name not in inputs:
+            rename(exported.graph, name, f"inferq.inner.{name}")
+        rename(exported.graph, temporary, f"{name}_output" if name in inputs else name)
+    graph.write_bytes(exported.SerializeToString())
 
 
 def as_torch(inputs: Mapping[str, Array]) -> tuple[Any, ...]:

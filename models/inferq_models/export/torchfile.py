@@ -15,7 +15,7 @@ import torch
 
 from inferq.errors import InferqError
 from inferq.tensors import Array, Tensors
-from inferq_models.export.convert import as_torch, check, converting, first_that_works, output_names
+from inferq_models.export.convert import as_torch, check, converting, export, first_that_works, output_names
 from inferq_models.formats.declared import ENTRY
 from inferq_models.formats.files import refuse
 
@@ -76,7 +76,7 @@ def _from_program(path: Path, examples: Tensors, graph: Path, trust_pickle: bool
         return module(*arguments, **keywords)
 
     outputs = output_names(call(*as_torch(sample)))
-    torch.onnx.export(program, f=graph, output_names=outputs, dynamo=True, verbose=False)
+    export(program, (), graph, outputs, dynamo=True)
     check(str(path), graph, call, [sample])
 
 
@@ -119,21 +119,21 @@ def _from_module(path: Path, module: Any, examples: Tensors, graph: Path) -> Non
     with torch.no_grad():
         outputs = output_names(module(*as_torch(sample)))
 
-    def export(samples: Sequence[Tensors]) -> None:
+    def attempt(samples: Sequence[Tensors]) -> None:
         """With a second sample, of twice the rows, the first axis is left free."""
         free = len(samples) > 1
-        options: dict[str, Any] = {"input_names": list(sample), "output_names": outputs, "dynamo": not scripted}
+        options: dict[str, Any] = {"input_names": list(sample), "dynamo": not scripted}
         if free and scripted:
             options["dynamic_axes"] = {name: {0: "batch"} for name in sample}
         elif free:
             options["dynamic_shapes"] = tuple({0: "batch"} for _ in sample)
-        torch.onnx.export(module, as_torch(samples[-1]), graph, verbose=False, **options)
+        export(module, as_torch(samples[-1]), graph, outputs, **options)
         check(str(path), graph, module, samples)
 
-    attempts = [partial(export, [sample])]
+    attempts = [partial(attempt, [sample])]
     if all(each.ndim for each in sample.values()):
         doubled = {name: np.concatenate([each, each]) for name, each in sample.items()}
-        attempts.insert(0, partial(export, [sample, doubled]))
+        attempts.insert(0, partial(attempt, [sample, doubled]))
     first_that_works(attempts)
 
 

@@ -15,8 +15,9 @@ from inferq.specs import ImageInput, ModelSpec, Preprocess, TensorSpec
 from inferq.tensors import Tensors
 from inferq.uploads import PREPROCESS_FILE
 from inferq_models import samples
+from inferq_models.export import timm_model
 from inferq_models.export.backbone import without_timm
-from inferq_models.export.convert import as_torch, check, converting, first_that_works
+from inferq_models.export.convert import as_torch, check, converting, export, first_that_works
 from inferq_models.formats import hf_files, hf_processor
 from inferq_models.formats.declared import ENTRY
 from inferq_models.formats.files import HUB_CONFIG, read_json, refuse
@@ -51,12 +52,15 @@ class _Outputs(torch.nn.Module):  # type: ignore[misc]
 def convert(what: str, files: Mapping[str, Path], folder: Path) -> Path:
     """Writes the ONNX model and its settings into `folder`, and returns that."""
     settings = read_json(files[HUB_CONFIG])
-    steps = hf_processor.with_class(read_json(files[PREPROCESS_FILE]), settings.get("model_type"))
+    if is_timm := hf_files.is_timm(settings):
+        steps, settings = timm_model.preprocessing(settings), settings | {"id2label": timm_model.labels(settings)}
+    else:
+        steps = hf_processor.with_class(hf_files.preprocessing(files) or {}, settings.get("model_type"))
     preprocess = hf_processor.parse(steps)
     folder.mkdir(parents=True, exist_ok=True)
     with converting(what), TemporaryDirectory(dir=folder.parent) as scratch:
         source = without_timm(files[HUB_CONFIG].parent, settings, Path(scratch))
-        model = _Outputs(_load(what, source, settings)).eval()
+        model = (timm_model.Outputs(source, settings) if is_timm else _Outputs(_load(what, source, settings))).eval()
         wide, tall = (_input(preprocess, seed) for seed in (0, 1))
         if not preprocess.fixed_size:
             tall = {_INPUT: tall[_INPUT].swapaxes(2, 3).copy()}
@@ -64,21 +68,13 @@ def convert(what: str, files: Mapping[str, Path], folder: Path) -> Path:
         with torch.no_grad():
             names = list(model(*as_torch(wide)))
 
-        def export(traced: Tensors, free: Mapping[int, Any], others: Sequence[Tensors]) -> None:
-            torch.onnx.export(
-                model,
-                as_torch(traced),
-                folder / ENTRY,
-                input_names=[_INPUT],
-                output_names=names,
-                dynamic_shapes=(dict(free),),
-                dynamo=True,
-                verbose=False,
-            )
+        def attempt(traced: Tensors, free: Mapping[int, Any], others: Sequence[Tensors]) -> None:
+            options = {"input_names": [_INPUT], "dynamic_shapes": (dict(free),), "dynamo": True}
+            export(model, as_torch(traced), folder / ENTRY, names, **options)
             check(what, folder / ENTRY, model, [traced, *others])
 
         sides = {} if preprocess.fixed_size else {2: "height", 3: "width"}
-        first_that_works([partial(export, pair, {0: "batch", **sides}, [tall]), partial(export, wide, sides, [tall])])
+        first_that_works([partial(attempt, pair, {0: "batch", **sides}, [tall]), partial(attempt, wide, sides, [tall])])
 
     chosen = {hf_files.EMBEDDING_KEY: _EMBEDDING} if _EMBEDDING in names else {}
     (folder / HUB_CONFIG).write_text(json.dumps({"id2label": settings.get("id2label"), **chosen}), "utf-8")

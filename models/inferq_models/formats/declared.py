@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from inferq.settings import DEFAULT_POOL, POOL_PATTERN
-from inferq.specs import Agreement, Frozen, ModelSpec, Pooling, PrecisionChoice, TensorSpec
-from inferq.tensors import Tensors
+from inferq.specs import Agreement, Frozen, ModelSpec, Pooling, PrecisionChoice, TensorSpec, TextInput
+from inferq.tensors import Array, Tensors
 
 ENTRY = "model.onnx"
 PRODUCER = "inferq"
@@ -29,6 +29,7 @@ class Parameters(Frozen):
     pooling: Pooling | None = None
     normalize: bool = False
     keep_batch_axis: bool = False
+    text: TextInput | None = None
 
 
 class Declared(Frozen):
@@ -43,6 +44,23 @@ class Declared(Frozen):
     parameters: Parameters = Parameters()
 
 
+class Dense(NamedTuple):
+    """`activation` is an ONNX operator."""
+
+    weight: Array
+    bias: Array
+    activation: str | None
+
+
+class Head(NamedTuple):
+    """How a text model's tokens become one vector."""
+
+    pooling: str | None = None
+    pools_prompt: bool = True
+    dense: tuple[Dense, ...] = ()
+    normalize: bool = False
+
+
 @dataclass(frozen=True)
 class Candidate:
     name: str
@@ -54,6 +72,10 @@ class Candidate:
     companion: bool = False
     """Whether it only comes along with the model that the caller named, so that options do not apply to it."""
     samples: tuple[Tensors, ...] = ()
+    tokenizer: Path | None = None
+    head: Head | None = None
+    """What is still to be added to its graph."""
+    tower: "Candidate | None" = None
 
 
 class Prepared(Frozen):

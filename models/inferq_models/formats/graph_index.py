@@ -63,3 +63,16 @@ def _read_in_subgraphs(node: onnx.NodeProto) -> set[str]:
             for inner in graph.node:
                 names.update(inner.input, _read_in_subgraphs(inner))
     return names
+
+
+def rename(graph: onnx.GraphProto, old: str, new: str) -> None:
+    """Gives a value another name, in subgraphs too."""
+    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        if value.name == old:
+            value.name = new
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [new if name == old else name for name in names]
+        for attribute in node.attribute:
+            for inner in (attribute.g, *attribute.graphs):
+                rename(inner, old, new)

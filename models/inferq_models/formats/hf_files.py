@@ -2,15 +2,34 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from inferq.errors import InferqError
 from inferq.uploads import PREPROCESS_FILE
-from inferq_models.formats.files import HUB_CONFIG, refuse
+from inferq_models.formats.files import HUB_CONFIG, read_json, refuse
 
-BUILT = ("vit", "dinov2", "dinov2_with_registers", "clip", "clip_vision_model", "sam")
+ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet")
+BUILT = (
+    "vit",
+    "dinov2",
+    "dinov2_with_registers",
+    "clip",
+    "clip_vision_model",
+    "siglip",
+    "siglip_vision_model",
+    "sam",
+    *ENCODERS,
+)
 """The model types whose graphs inferq builds from safetensors."""
-SETTINGS = (HUB_CONFIG, PREPROCESS_FILE)
+
+PROCESSOR, MODULES, VOCABULARY = "processor_config.json", "modules.json", "vocab.txt"
+_SETTINGS = (
+    *(HUB_CONFIG, PREPROCESS_FILE, PROCESSOR, MODULES, VOCABULARY, "tokenizer.json", "tokenizer_config.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json"),
+)
+_OF_A_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
+_KNOWN_HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 EMBEDDING_KEY = "inferq_embedding_output"
 """In the config.json of a converted model: the output that is its embedding."""
 INSTALL_EXPORT = "pip install 'inferq[export]'"
@@ -23,8 +42,46 @@ def checkpoint(names: Sequence[str]) -> list[str]:
     return ["model.safetensors"] if "model.safetensors" in names else list(filter(_SHARD.fullmatch, names))
 
 
+def settings_files(names: Sequence[str]) -> list[str]:
+    """All that describes a model, besides its weights or its graph."""
+    return [name for name in names if name in _SETTINGS or (MODULES in names and _OF_A_MODULE.fullmatch(name))]
+
+
+def _architecture(settings: Mapping[str, Any]) -> str:
+    return str(next(iter(settings.get("architectures") or ()), "Model"))
+
+
+def is_classifier(settings: Mapping[str, Any]) -> bool:
+    return _architecture(settings).endswith("ForSequenceClassification")
+
+
+def _unbuilt_part(settings: Mapping[str, Any]) -> str | None:
+    """What sets a text encoder apart from the others of its type."""
+    if settings.get("model_type") not in ENCODERS:
+        return None
+    if (positions := settings.get("position_embedding_type", "absolute")) != "absolute":
+        return f"{positions} positions"
+    if settings.get("auto_map") or settings.get("is_decoder"):
+        return "code of its own (auto_map)" if settings.get("auto_map") else "is_decoder"
+    return None if _architecture(settings).endswith(_KNOWN_HEADS) else f"the head of a {_architecture(settings)}"
+
+
 def buildable(names: Sequence[str], settings: Mapping[str, Any]) -> bool:
-    return settings.get("model_type") in BUILT and bool(checkpoint(names))
+    return settings.get("model_type") in BUILT and bool(checkpoint(names)) and not _unbuilt_part(settings)
+
+
+def is_timm(settings: Mapping[str, Any]) -> bool:
+    return "pretrained_cfg" in settings and "architecture" in settings
+
+
+def preprocessing(files: Mapping[str, Path]) -> dict[str, Any] | None:
+    """transformers 5 keeps it inside the processor's file, and prefers that."""
+    nested = read_json(files[PROCESSOR]).get("image_processor") if PROCESSOR in files else None
+    found = (
+        nested if isinstance(nested, dict) else read_json(files[PREPROCESS_FILE]) if PREPROCESS_FILE in files else None
+    )
+    # Speech models have a file of this name too.
+    return None if found is None or "sampling_rate" in found else found
 
 
 def graph(names: Sequence[str], what: str) -> str | None:
@@ -44,7 +101,9 @@ def labels(settings: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
 
 
 def no_model(names: Sequence[str], settings: Mapping[str, Any], what: str) -> InferqError:
-    kind = settings.get("model_type")
+    kind = "timm" if is_timm(settings) else settings.get("model_type")
+    if part := _unbuilt_part(settings):
+        return refuse(f"{what} has {part}, which inferq does not build, and no ONNX file. Export it to ONNX first.")
     if kind in BUILT:
         return refuse(f"{what} has neither model.safetensors nor an ONNX file. Save the model as safetensors.")
     if kind:

@@ -38,9 +38,15 @@ _CLASSES: dict[str, dict[str, Any]] = {
     "rtdetr": {**_IMAGENET, "size": 640, "do_normalize": False},
     "sam": {**_IMAGENET, "size": {"longest_edge": 1024}, "do_pad": True, "pad_size": 1024},
     "segformer": {**_IMAGENET, "size": 512},
-    "siglip": {"resample": 3},
+    "siglip": {"resample": 3, "size": {"height": 224, "width": 224}, "default_to_square": False},
 }
-_CLASS_OF_MODEL = {"clip_vision_model": "clip", "dinov2": "bit", "dinov2_with_registers": "bit", "resnet": "convnext"}
+_CLASS_OF_MODEL = {
+    "clip_vision_model": "clip",
+    "siglip_vision_model": "siglip",
+    "dinov2": "bit",
+    "dinov2_with_registers": "bit",
+    "resnet": "convnext",
+}
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type")
 # These concern annotations, masks or bookkeeping, and never the pixels.
 _IRRELEVANT = {
@@ -66,6 +72,7 @@ class _Settings(BaseModel):
     crop_pct: float | None = Field(None, gt=0.1, le=1)
     do_center_crop: bool = False
     crop_size: _Size | None = None
+    inferq_round_crop: bool = False
     do_rescale: bool = True
     rescale_factor: float = 1 / 255
     do_normalize: bool = True
@@ -101,7 +108,7 @@ def parse(config: Mapping[str, Any]) -> Preprocess:
 
     preprocess = _resizing(settings).but(resample=settings.resample, **_normalising(settings))
     if settings.do_center_crop:
-        preprocess = preprocess.but(crop=_pair("crop_size", settings.crop_size))
+        preprocess = preprocess.but(crop=_pair("crop_size", settings.crop_size), round_crop=settings.inferq_round_crop)
     # With no pad_size, transformers pads to the largest picture of the batch: for one picture, not at all.
     if settings.do_pad and settings.pad_size:
         preprocess = preprocess.but(pad=_pair("pad_size", settings.pad_size))

@@ -27,6 +27,8 @@ def outline(path: Path) -> onnx.ModelProto:
             head = file.read(32)
         if head.startswith(b"version https://git-lfs"):
             raise refuse(f"{path.name} is a Git LFS pointer, not an ONNX model. Run `git lfs pull`.")
+        if head[4:8] == b"ORTM":
+            raise refuse(f"{path.name} is in ONNX Runtime's own ORT format. Add the .onnx file that it was made from.")
         raise refuse(f"{path.name} is not an ONNX model, or is cut short. Export or download it again.")
     return model
 

@@ -160,12 +160,15 @@ def _parameters(message: Any) -> Parameters:
     }
     if unknown := sorted(given.keys() - Parameters.model_fields.keys()):
         raise _bad_parameter(unknown[0], f"inferq knows {', '.join(Parameters.model_fields)}")
+    for key in given.keys() & {"agreement", "text"}:
+        try:
+            given[key] = json.loads(given[key])
+        except ValueError:
+            raise _bad_parameter(key, "it is not JSON") from None
     try:
-        return Parameters.model_validate({**given, "agreement": json.loads(given.get("agreement", "null"))})
+        return Parameters.model_validate(given)
     except ValidationError as error:
         raise _bad_parameter(error.errors()[0]["loc"][0], error.errors()[0]["msg"]) from None
-    except ValueError:
-        raise _bad_parameter("agreement", "it is not JSON") from None
 
 
 def _bad_parameter(key: object, reason: str) -> InferqError:

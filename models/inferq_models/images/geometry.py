@@ -71,12 +71,14 @@ def window(height: int, width: int, orientation: int, preprocess: Preprocess) ->
     upright_height, upright_width = (height, width)[::order]
     resized = resized_size(upright_height, upright_width, preprocess)[::order]
     crop = preprocess.crop[::order] if preprocess.crop else resized
-    return Window(_span(height, resized[0], crop[0], mirror_rows), _span(width, resized[1], crop[1], mirror_columns))
+    rows = _span(height, resized[0], crop[0], mirror_rows, preprocess.round_crop)
+    return Window(rows, _span(width, resized[1], crop[1], mirror_columns, preprocess.round_crop))
 
 
-def _span(stored: int, resized: int, crop: int, mirrored: bool) -> Span:
+def _span(stored: int, resized: int, crop: int, mirrored: bool, rounded: bool) -> Span:
     count = min(resized, crop)
-    first = (resized - count + mirrored) // 2
+    first = round((resized - count) / 2) if rounded else (resized - count) // 2
+    first = resized - count - first if mirrored else first
     return Span(first * stored / resized, (first + count) * stored / resized, count)
 
 

@@ -1,6 +1,6 @@
 """Checks the indices that a model looks up in its tables, such as token ids.
 
-On a CPU, ONNX Runtime refuses one that is out of range. On a GPU it would read zeros, and answer as if all were well.
+On a CPU, ONNX Runtime refuses one that is out of range. A GPU or OpenVINO would read zeros, and carry on.
 """
 
 from pathlib import Path

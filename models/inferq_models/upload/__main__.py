@@ -14,14 +14,14 @@ from pydantic import BaseModel
 
 from inferq.errors import InferqError
 from inferq.host.home import write_whole
-from inferq.specs import Frozen, ModelSpec
+from inferq.specs import TOWER, Frozen, ModelSpec
 from inferq.uploads import PREPROCESS_FILE, SAMPLES_FOLDER, SOURCE_FOLDER, UploadOptions
 from inferq_models.faults import writing
 from inferq_models.formats.declared import SAMPLES, Candidate, Prepared
 from inferq_models.formats.files import list_files, place, read_json, refuse, too_large
 from inferq_models.pipelines.python import forbidden
 from inferq_models.runtime.backend import Device
-from inferq_models.upload import embedding_output, gather, precision, recognise
+from inferq_models.upload import embedding_output, gather, precision, recognise, text_samples
 from inferq_models.upload.assemble import assemble, with_options
 from inferq_models.upload.pipeline_assemble import assemble as assemble_pipeline
 from inferq_models.upload.pipeline_candidate import PipelineCandidate, in_order
@@ -100,13 +100,25 @@ def _prepare_one(job: Job, candidate: Candidate, folder: Path, scratch: Path, re
     samples = None if candidate.companion else job.staging / SAMPLES_FOLDER
     if isinstance(candidate, PipelineCandidate):
         return assemble_pipeline(candidate, options, folder, samples, rehearsal)
-    if not (samples and list_files(samples)):  # A version that was downloaded brings its own.
-        samples = candidate.graph.parent / SAMPLES
+    return _prepare_graph(candidate, options, samples, folder, scratch, Device(threads=job.threads))
+
+
+def _prepare_graph(
+    candidate: Candidate, options: UploadOptions, given: Path | None, folder: Path, scratch: Path, device: Device
+) -> ModelSpec:
+    tower = None
+    if candidate.tower:
+        shared = UploadOptions(**options.model_dump(include={"precision", "max_batch", "normalize"}))
+        tower = _prepare_graph(candidate.tower, shared, given, folder / TOWER, scratch / TOWER, device)
+    own = candidate.graph.parent / SAMPLES  # A version that was downloaded brings them.
     candidate = embedding_output.add_output(with_options(candidate, options), scratch / "pooled")
-    device = Device(threads=job.threads)
+    candidate = text_samples.with_samples(candidate, given)
+    samples = given if given and not candidate.declared.parameters.text else None
+    if list_files(own) and not (given and list_files(given)):
+        samples = own
     if options.precision:
         candidate = precision.reduce(candidate, options, samples, scratch, device)
-    return assemble(candidate, folder, samples, device)[0]
+    return assemble(candidate, folder, samples, device, tower)[0]
 
 
 def main(job_file: Path) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from inferq.errors import InferqError, WorkerFault
-from inferq.specs import EmbeddingSpec, FileSpec, ModelSpec, Shape, check_name
+from inferq.specs import TOWER, EmbeddingSpec, FileSpec, ModelSpec, Shape, check_name
 from inferq.storage.layout import CONFIG, SPEC, TOMBSTONE
 from inferq.tensors import Tensors, show_shape, to_npz
 from inferq.uploads import PREPROCESS_FILE, UploadOptions
@@ -19,9 +19,10 @@ from inferq_models.formats.files import inside, place, refuse
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.pooling import extract, pooled_shape
 from inferq_models.runtime.runner import OnnxRunner
+from inferq_models.text.tokens import TOKENIZER
 from inferq_models.upload import trial
 
-IMAGE_BATCH = 256
+USUAL_BATCH = 256
 _RESERVED = (ENTRY, CONFIG, PREPROCESS_FILE, SPEC, TOMBSTONE)
 
 
@@ -33,9 +34,9 @@ def with_options(candidate: Candidate, options: UploadOptions) -> Candidate:
 
 
 def assemble(
-    candidate: Candidate, folder: Path, samples_folder: Path | None, device: Device
+    candidate: Candidate, folder: Path, samples_folder: Path | None, device: Device, tower: ModelSpec | None = None
 ) -> tuple[ModelSpec, trial.Trial]:
-    """Checks the candidate, makes the trial run and fills `folder`."""
+    """Checks the candidate, makes the trial run and fills `folder`, in which any `tower` lies already."""
     declared, parameters = candidate.declared, candidate.declared.parameters
     weights = _place_graph(candidate.graph, folder)
     spec = _describe(candidate)
@@ -61,8 +62,11 @@ def assemble(
         )
     if spec.image:
         spec = spec.but(embedding=embedding(spec, result.first, parameters))
+    elif spec.text and not spec.text.reranks:
+        output = spec.text.output
+        spec = spec.but(embedding=EmbeddingSpec(output=output, shapes={output: result.first[output].shape[1:]}))
 
-    spec = spec.but(trial_seconds=result.seconds)
+    spec = spec.but(trial_seconds=result.seconds, tower=tower)
     return _write(spec, candidate, folder, weights, given), result
 
 
@@ -93,6 +97,7 @@ def _describe(candidate: Candidate) -> ModelSpec:
         inputs=inputs,
         outputs=with_labels(outputs, declared),
         image=image,
+        text=parameters.text if candidate.tokenizer else None,
     )
 
 
@@ -100,7 +105,8 @@ def _batch_size(spec: ModelSpec, declared: Declared) -> int:
     """The batch size to put to the trial."""
     wanted = declared.max_batch
     if wanted is None:
-        wanted = IMAGE_BATCH if spec.image and all(len(each.shape or ()) > 3 for each in spec.inputs[:1]) else 0
+        has_rows = spec.text or (spec.image and all(len(each.shape or ()) > 3 for each in spec.inputs[:1]))
+        wanted = USUAL_BATCH if has_rows else 0
     if wanted and (obstacle := signature.batch_obstacle(spec.inputs, spec.outputs, wanted)):
         if declared.max_batch:
             raise not_batchable(spec, obstacle)
@@ -193,13 +199,17 @@ def _write(
     for tensor in spec.outputs:
         if tensor.labels in (*_RESERVED, *weights):
             raise refuse(f"The labels of {tensor.name} are in {tensor.labels}, a name that is taken. Rename it.")
-    texts[CONFIG] = triton_config.render(spec, candidate.declared.parameters)
+    if spec.text and candidate.tokenizer:
+        place(candidate.tokenizer, folder / TOKENIZER)
+        weights = [*weights, TOKENIZER]
+    texts[CONFIG] = triton_config.render(spec, candidate.declared.parameters.but(text=spec.text))
     if candidate.processor is not None:
         texts[PREPROCESS_FILE] = processor_text(candidate.processor)
     for name, text in texts.items():
         write_text(folder / name, text)
     kept = _keep_samples(spec, given, folder) if spec.auto_precision else []
     files = {name: file_spec(folder / name) for name in sorted([*weights, *texts, *kept])}
+    files |= {f"{TOWER}/{name}": file for name, file in (spec.tower.files if spec.tower else {}).items()}
     return spec.but(files=files, fingerprint=fingerprint(spec, [files[name].sha256 for name in weights]))
 
 
@@ -219,9 +229,16 @@ def write_text(path: Path, text: str) -> None:
 
 
 def fingerprint(spec: ModelSpec, weights: object) -> str:
-    identity = {
+    """What a version does not use is left out, so that its fingerprint is the same in every release."""
+    image = spec.image and spec.image.model_dump(exclude={"preprocess": {"round_crop"}})
+    later = {
+        "round_crop": spec.image and spec.image.preprocess and spec.image.preprocess.round_crop,
+        "text": spec.text and spec.text.model_dump(),
+        "tower": spec.tower and spec.tower.fingerprint,
+    }
+    identity = {name: value for name, value in later.items() if value} | {
         "weights": weights,
-        "image": spec.image and spec.image.model_dump(),
+        "image": image,
         "embedding": spec.embedding and spec.embedding.model_dump(exclude={"shapes"}),
         "precision": spec.precision,
     }

@@ -6,7 +6,6 @@ from pathlib import Path, PurePosixPath
 
 from inferq.errors import InferqError
 from inferq.tensors import Array
-from inferq.uploads import PREPROCESS_FILE
 from inferq_models.formats import archive, hf_files, triton_layout
 from inferq_models.formats.files import HUB_CONFIG, list_files, read_json, refuse
 
@@ -67,7 +66,7 @@ def from_hub(address: str, scratch: Path | None) -> dict[str, Path]:
 def _pick(
     what: str, names: Sequence[str], fetch: Callable[[str], Path], scratch: Path | None, graph: str | None = None
 ) -> dict[str, Path]:
-    files = {name: fetch(name) for name in hf_files.SETTINGS if name in names}
+    files = {name: fetch(name) for name in hf_files.settings_files(names)}
     settings = read_json(files[HUB_CONFIG]) if HUB_CONFIG in files else {}
     if graph is None and hf_files.buildable(names, settings):
         return files | {name: fetch(name) for name in hf_files.checkpoint(names)}
@@ -80,9 +79,11 @@ def _pick(
             fetch(str(PurePosixPath(graph).parent / name))
         return files | onnxfile.with_external_data(path)
 
-    if scratch is None or PREPROCESS_FILE not in files or not settings or not hf_files.checkpoint(names):
+    is_timm = hf_files.is_timm(settings)
+    is_vision = is_timm or (settings and hf_files.preprocessing(files) is not None)
+    if scratch is None or not is_vision or not hf_files.checkpoint(names):
         raise hf_files.no_model(names, settings, what)
-    _need_export(what, "torch", "onnxscript", "transformers")
+    _need_export(what, "torch", "onnxscript", "timm" if is_timm else "transformers")
     from inferq_models.export.vision import convert
 
     files |= {name: fetch(name) for name in hf_files.checkpoint(names)}

@@ -45,6 +45,8 @@ def reduce(
     spec, trial = assemble(candidate, full, samples_folder, device)
     # A slow model gets fewer samples, so that its upload ends within a job's time limit.
     affordable = max(2, int(_BUDGET_SECONDS / max(trial.seconds, 1e-6)))
+    if wanted == "int8" and spec.text:  # It will take one row at a time.
+        trial = replace(trial, samples=[{name: a[:1] for name, a in each.items()} for each in trial.samples])
     made_up = not candidate.samples and not (samples_folder and list_files(samples_folder))
     inputs = _more_like(spec, trial.samples[0], min(_MADE_UP, affordable)) if made_up else list(trial.samples)
     inputs = inputs[:affordable]

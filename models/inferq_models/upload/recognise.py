@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from inferq.errors import InferqError
+from inferq.specs import TOWER
 from inferq.storage.layout import CONFIG
 from inferq.uploads import PREPROCESS_FILE
 from inferq_models import builders
-from inferq_models.formats import archive, hf_files, hf_processor, triton_config, triton_layout
+from inferq_models.formats import archive, hf_files, hf_processor, hf_text, onnxfile, triton_config, triton_layout
 from inferq_models.formats.declared import ENTRY, Candidate, Declared, Parameters
 from inferq_models.formats.files import HUB_CONFIG, inside, list_files, read_json, refuse
+from inferq_models.text.tokens import IDS, INPUTS, TOKENIZER
 from inferq_models.upload import pipeline_candidate
 
 Processor = Mapping[str, Any] | None
@@ -31,10 +33,8 @@ def candidates(name: str, source: Path, preprocess: Processor, scratch: Path, ma
         names = list_files(source)
 
     settings = read_json(source / HUB_CONFIG) if HUB_CONFIG in names else {}
-    if preprocess is None and PREPROCESS_FILE in names:
-        preprocess = read_json(source / PREPROCESS_FILE)
-        # Speech models have a file of this name too.
-        preprocess = None if "sampling_rate" in preprocess else preprocess
+    if preprocess is None:
+        preprocess = hf_files.preprocessing({each: source / each for each in names})
     if preprocess is not None:
         preprocess = hf_processor.with_class(preprocess, settings.get("model_type"))
     if hf_files.buildable(names, settings):
@@ -43,9 +43,30 @@ def candidates(name: str, source: Path, preprocess: Processor, scratch: Path, ma
     if graph is None:
         raise hf_files.no_model(names, settings, "The upload")
     parameters = Parameters(embedding_output=settings.get(hf_files.EMBEDDING_KEY))
-    return [
-        Candidate(name, source / graph, Declared(labels=hf_files.labels(settings), parameters=parameters), preprocess)
-    ]
+    candidate = Candidate(
+        name, source / graph, Declared(labels=hf_files.labels(settings), parameters=parameters), preprocess
+    )
+    takes_text = preprocess is None and hf_text.has_tokenizer(source)
+    return [_with_text(candidate, source, settings, scratch) if takes_text else candidate]
+
+
+def _with_text(candidate: Candidate, source: Path, settings: Mapping[str, Any], scratch: Path) -> Candidate:
+    """A graph that is not a sentence-transformers model takes text only if its inputs happen to suit."""
+    head, graph = hf_text.head(source), onnxfile.outline(candidate.graph).graph
+    needed = {each.name for each in graph.input} - {each.name for each in graph.initializer}
+    if head is None and not (IDS in needed and needed <= {*INPUTS}):
+        return candidate
+    try:
+        text, tokenizer = hf_text.text_input(source, settings), hf_text.write_tokenizer(source, scratch / TOKENIZER)
+        axes = [axis for each in graph.input if each.name == IDS for axis in each.type.tensor_type.shape.dim]
+        if axes and axes[-1].dim_value > 0:
+            text = text.but(max_tokens=axes[-1].dim_value, pad_id=hf_text.pad_id(source, tokenizer))
+    except InferqError:
+        if head:
+            raise
+        return candidate
+    declared = candidate.declared.but(parameters=candidate.declared.parameters.but(text=text))
+    return replace(candidate, declared=declared, tokenizer=tokenizer, head=head)
 
 
 def _from_repository(name: str, folders: list[Path], preprocess: Processor) -> list[Candidate]:
@@ -82,7 +103,12 @@ def _from_model_folder(name: str, folder: Path, preprocess: Processor) -> list[C
         own = next((each / PREPROCESS_FILE for each in (home, folder) if (each / PREPROCESS_FILE).is_file()), None)
         settings = read_json(own) if own and preprocess is None else preprocess
         graph = _graph(home, message.default_model_filename, f"Version {version}" if version else "The folder")
-        found.append(Candidate(name, graph, triton_config.declare(message, (home, folder)), settings, version))
+        declared = triton_config.declare(message, (home, folder))
+        tokenizer = home / TOKENIZER if declared.parameters.text else None
+        if tokenizer and not tokenizer.is_file():
+            raise refuse(f"{CONFIG} is for a model that takes text, and there is no {TOKENIZER} beside its graph.")
+        tower = _from_model_folder(name, home / TOWER, None)[0] if (home / TOWER / CONFIG).is_file() else None
+        found.append(Candidate(name, graph, declared, settings, version, tokenizer=tokenizer, tower=tower))
     return found
 
 

@@ -11,7 +11,7 @@ from inferq.errors import InferqError
 from inferq.host.home import up_notice
 from inferq.policy import Policy
 from inferq.settings import DEFAULT_POOL, PRIVATE_POOL, Settings
-from inferq.specs import DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, ModelSpec
+from inferq.specs import DEFAULT_MODEL, DEFAULT_SOURCES, ModelSpec
 from inferq_ops.cli.common import err, waited
 from inferq_ops.stack import LocalStack
 from inferq_ops.stack.health import Health
@@ -121,14 +121,14 @@ async def _minding(client: "AsyncClient", own: Workers | None, needed: bool) -> 
 
 
 async def ensure_model(client: "AsyncClient", ref: str | None) -> ModelSpec:
-    """Resolves `ref`. The default model is downloaded here on its first use, where its progress can be seen."""
+    """Resolves `ref`. A default model is downloaded here on its first use, where its progress can be seen."""
     deployment, ref = client.deployment, ref or DEFAULT_MODEL
-    if await deployment.catalog.find(ref) is None and await deployment.awaits_default(ref):
-        err.print(f"Adding the default model {DEFAULT_MODEL} from {DEFAULT_MODEL_SOURCE}, once.")
+    if await deployment.catalog.find(ref) is None and (name := await deployment.awaited_default(ref)):
+        err.print(f"Adding the default model {name} from {DEFAULT_SOURCES[name]}, once.")
         try:
-            await waited(await client.models.upload(DEFAULT_MODEL, DEFAULT_MODEL_SOURCE, version=1), "Building it...")
+            await waited(await client.models.upload(name, DEFAULT_SOURCES[name], version=1), "Building it...")
         except InferqError as error:
             if error.code != "conflict":
                 raise
-        return await deployment.added_default()
+        return await deployment.added_default(name)
     return await deployment.catalog.resolve(ref)

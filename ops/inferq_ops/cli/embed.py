@@ -1,4 +1,4 @@
-"""`inferq embed`: one image as a job, or any number as a bulk run."""
+"""`inferq embed`: one image as a job, or any number of images or texts as a bulk run."""
 
 import asyncio
 import functools
@@ -33,13 +33,25 @@ def embed(
         str, typer.Option("--out", "-o", metavar="OUT", help="A folder or an s3:// prefix, or x.npy for one image.")
     ],
     model: Annotated[
-        str | None, typer.Option("--model", "-m", metavar="MODEL", help="NAME or NAME:VERSION. Default: dinov2-small.")
+        str | None,
+        typer.Option(
+            "--model",
+            "-m",
+            metavar="MODEL",
+            help="NAME or NAME:VERSION. Default: dinov2-small, or all-MiniLM-L6-v2 for text.",
+        ),
     ] = None,
     allow_fetch: Annotated[
         list[str] | None,
         typer.Option(metavar="RULE", help="A private host, range or prefix that this command's own workers may read."),
     ] = None,
     column: Annotated[str | None, typer.Option(metavar="NAME", help="The manifest's column of URLs or paths.")] = None,
+    text_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Embed this column's texts, not images.")
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="One of the model's prompts, or a text to put before each.")
+    ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the run is queued.")] = False,
     per_image: Annotated[bool, typer.Option("--per-image", help="Write one .npy file for each image.")] = False,
     retry_failed: Annotated[
@@ -50,11 +62,13 @@ def embed(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Embed images. The same command again resumes a run that was cut short."""
+    """Embed images or texts. The same command again resumes a run that was cut short."""
     from inferq_ops.cli import connection
 
     single = out.lower().endswith(".npy")
-    if single and (sources[1:] or out.startswith("s3://") or column or detach or per_image or retry_failed):
+    if single and (
+        sources[1:] or out.startswith("s3://") or column or text_column or prompt or detach or per_image or retry_failed
+    ):
         raise typer.BadParameter(
             "a .npy output is a local file for one image. For a run, name a folder or an s3:// prefix."
         )
@@ -77,7 +91,13 @@ def embed(
         from inferq.runs.options import Options
 
         options = Options(
-            model=model, column=column, per_image=per_image, retry_failed=retry_failed, output=embedding_output
+            model=model,
+            column=column,
+            text_column=text_column,
+            prompt=prompt,
+            per_image=per_image,
+            retry_failed=retry_failed,
+            output=embedding_output,
         )
 
         loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.driver"))

@@ -31,6 +31,13 @@ def _embedding(spec: "ModelSpec") -> str | None:
     return f"{spec.embedding.output} {show_shape(spec.embedding_shape())}"
 
 
+def _text(spec: "ModelSpec") -> str | None:
+    if (text := (spec.tower or spec).text) is None:
+        return None
+    prompts = f"; prompts: {', '.join(text.prompts)}" if text.prompts else ""
+    return f"{'reranks' if text.reranks else 'embeds'} up to {text.max_tokens:,} tokens{prompts}"
+
+
 def _precision(spec: "ModelSpec") -> str:
     return "auto" if spec.auto_precision else spec.precision
 
@@ -52,6 +59,7 @@ def _describe(spec: "ModelSpec") -> None:
             for each in tensors
         ),
         ("embedding", _embedding(spec)),
+        ("text", _text(spec)),
         ("max batch", spec.max_batch or "not batched"),
         ("steps", ", ".join(step.model for step in spec.steps)),
         ("agreement", agreed and f"cosine to fp32: mean {agreed.mean:.4f}, lowest {agreed.lowest:.4f}"),
@@ -73,7 +81,7 @@ def add(
     precision: Annotated[
         Precisions | None, typer.Option(help="By default auto if inferq builds the graph, and else the file's own.")
     ] = None,
-    samples: Annotated[Path | None, typer.Option(help="Pictures or .npz inputs for the trial run.")] = None,
+    samples: Annotated[Path | None, typer.Option(help="Pictures, .txt lines or .npz inputs for the trial run.")] = None,
     max_batch: Annotated[int | None, typer.Option(min=0, help="Join jobs along the first axis, up to this.")] = None,
     embedding_output: Annotated[str | None, typer.Option(help="The output that is the embedding.")] = None,
     pooling: Annotated[Poolings | None, typer.Option(help="How an output of tokens becomes one vector.")] = None,

@@ -18,6 +18,12 @@ class Limit(NamedTuple):
     remedy: str
 
 
+def limit_of(run: RunFile) -> Limit | None:
+    """Texts are neither fetched nor decoded."""
+    found = limit(run.stages)
+    return found if found and (run.prompt is None or found.stage == "model") else None
+
+
 def limit(stages: Stages | None) -> Limit | None:
     """None for a run too short to tell."""
     if stages is None or stages.seconds < _TOO_SHORT_SECONDS:
@@ -64,14 +70,16 @@ def rate(per_second: float) -> str:
 def lines(run: RunFile, out: str, resumed: int = 0) -> Iterator[str]:
     counts, out = run.counts, printable(out.rstrip("/"))
     total = "" if counts.rows in (None, counts.embedded) else f" of {counts.rows:,}"
-    noun = "image" if (counts.rows or counts.embedded) == 1 else "images"
+    noun = run.noun + "s" * ((counts.rows or counts.embedded) != 1)
     precisions = f" ({' and '.join(run.precisions)})" if run.precisions else ""
     yield f"Embedded {counts.embedded:,}{total} {noun} with {run.ref}{printable(precisions)} into {out}"
     if resumed:
         yield f"Earlier attempts had finished {counted(resumed, 'row')}."
     if counts.skipped:
         yield f"Passed over {counted(counts.skipped, 'hidden or non-image file')}."
-    if found := limit(run.stages):
+    if counts.truncated:
+        yield f"Cut {counted(counts.truncated, 'text')} to the length that the model takes."
+    if found := limit_of(run):
         yield f"{found.finding} {found.remedy}"
     yield from map(printable, run.notes)
     if counts.failed:

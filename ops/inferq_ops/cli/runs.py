@@ -167,7 +167,7 @@ def _print(progress: "Progress | None", run: "RunFile | None", out: str, as_json
     if as_json:
         figures: dict[str, Any] = {}
         if run:
-            limit = run_summary.limit(run.stages)
+            limit = run_summary.limit_of(run)
             figures = run.model_dump(mode="json", include={"id", "state", "causes", "stages", "precisions", "notes"})
             figures |= {"model": run.ref, "out": out, **run.counts.model_dump(), "limit": limit and limit._asdict()}
         return common.print_json(figures | (progress.as_json() if progress else {}))

@@ -49,8 +49,9 @@ async def write_report(folder: Folder, storage: Storage, page: Path, allow_fetch
     changes = {"fetch_allow": (*given.fetch_allow, *allow_fetch), "download_seconds": _DOWNLOAD_SECONDS}
     sheet = await contact_sheet(folder, await read_run(folder))
     run = await summarise(folder)
+    sources = {match.source for line in sheet.lines for match in line}
     pictures = _Pictures(run, given.model_copy(update=changes), storage)
-    thumbnails = await pictures.thumbnails({match.source for line in sheet.lines for match in line})
+    thumbnails = await pictures.thumbnails(sources if run.prompt is None else set())
     try:
         write_whole(page, render(run, folder.where, sheet, thumbnails).encode())
     except OSError as error:

@@ -8,7 +8,7 @@ from inferq.display import printable, redact
 from inferq.errors import InferqError
 from inferq.runs.input.rows import is_url
 from inferq.runs.output.state import RunFile
-from inferq_ops.cli.run_summary import counted, duration, limit, rate
+from inferq_ops.cli.run_summary import counted, duration, limit_of, rate
 from inferq_ops.report.neighbours import Match, Sheet
 
 Thumbnails = Mapping[str, bytes | InferqError]
@@ -29,7 +29,8 @@ td:last-child { overflow-wrap: anywhere } .number { text-align: right; white-spa
 progress { width: min(18rem, 55%); accent-color: var(--accent); margin-right: .6rem }
 .line { display: grid; grid-template-columns: repeat(6, minmax(0, 1fr)); gap: .6rem; margin: .9rem 0 }
 figure { margin: 0 }
-figure img, .absent { width: 100%; aspect-ratio: 1; border-radius: .4rem; background: var(--panel) }
+.text { overflow: hidden; overflow-wrap: anywhere; padding: .5rem; box-sizing: border-box; font-size: .8rem }
+figure img, .absent, .text { width: 100%; aspect-ratio: 1; border-radius: .4rem; background: var(--panel) }
 figure img { display: block; object-fit: contain } .absent { display: grid; place-items: center; color: var(--faint) }
 figure:first-child > :first-child { outline: 3px solid var(--accent); outline-offset: -1px }
 figcaption { font-size: .78rem; margin-top: .2rem }
@@ -40,7 +41,7 @@ figcaption span { display: block; white-space: nowrap; overflow: hidden; text-ov
 
 def render(run: RunFile, out: str, sheet: Sheet, thumbnails: Thumbnails) -> str:
     title = _text(out.rstrip("/").rpartition("/")[2])
-    shape = " × ".join(map(str, run.shape)) + " values per image" if run.shape else "embeddings of varying shape"
+    shape = " × ".join(map(str, run.shape)) + f" values per {run.noun}" if run.shape else "embeddings of varying shape"
     state = "" if run.state == "succeeded" else f'<p class="bad">This run is unfinished: {_text(run.state)}.</p>'
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -70,8 +71,12 @@ def _figures(run: RunFile) -> str:
 def _speed(run: RunFile) -> str:
     if (stages := run.stages) is None:
         return ""
-    found = limit(stages)
-    verdict = f"<b>{_text(found.finding)}</b> {_text(found.remedy)}" if found else "The run was too short to tell."
+    found = limit_of(run)
+    verdict = (
+        f"<b>{_text(found.finding)}</b> {_text(found.remedy)}"
+        if found
+        else "The run was too short to tell, or no stage was busy."
+    )
     rows = [
         ("Fetch", stages.fetch_seconds, '<span class="faint">many at once</span>'),
         (
@@ -86,9 +91,8 @@ def _speed(run: RunFile) -> str:
         ),
     ]
     body = "".join(f'<tr><td>{name}<td class="number">{duration(each)}<td>{busy}' for name, each, busy in rows)
-    head = (
-        f'<tr><th style="width:5rem">Stage<th class="number">Per image<th>Busy, on {counted(stages.workers, "worker")}'
-    )
+    workers = counted(stages.workers, "worker")
+    head = f'<tr><th style="width:5rem">Stage<th class="number">Per {run.noun}<th>Busy, on {workers}'
     return f"<h2>What limited the speed</h2><p>{verdict}</p><table>{head}{body}</table>"
 
 
@@ -115,15 +119,17 @@ def _neighbours(run: RunFile, sheet: Sheet, thumbnails: Thumbnails) -> str:
     )
     return (
         "<h2>Nearest neighbours</h2>"
-        f"<p>Each framed sample is followed by the images nearest to it by cosine, among {among}.</p>{lines}"
+        f"<p>Each framed sample is followed by the {run.noun}s nearest to it by cosine, among {among}.</p>{lines}"
     )
 
 
 def _figure(match: Match, is_sample: bool, thumbnails: Thumbnails) -> str:
     source = escape(redact(match.source) if is_url(match.source) else printable(match.source))
     name = source.removesuffix("?...").rstrip("/").rpartition("/")[2]
-    found = thumbnails[match.source]
-    if isinstance(found, InferqError):
+    found = thumbnails.get(match.source)
+    if found is None:
+        picture, name = f'<div class="text">{escape(printable(match.source, 300))}</div>', ""
+    elif isinstance(found, InferqError):
         picture = f'<div class="absent" title="{_text(found.message)}">not shown</div>'
     else:
         picture = f'<img alt="{name}" src="data:image/jpeg;base64,{base64.b64encode(found).decode()}">'

@@ -18,7 +18,7 @@ from inferq.settings import DEFAULT_POOL
 JOBS_PER_CALL = 512
 _MESSAGE_BYTES = 1 << 20
 _MESSAGE_SECONDS = 0.5  # of model time, so that a short list still spreads over the workers
-_MESSAGE_JOBS = {"embed": 32, "infer": 256}
+_MESSAGE_JOBS = {"embed": 32, "text": 64, "rerank": 16, "infer": 256}
 
 
 class Route(NamedTuple):
@@ -29,6 +29,7 @@ class Route(NamedTuple):
     pool: str
     seconds: float = 0
     asked: str | None = None
+    tower: bool = False
 
 
 class NewJob(NamedTuple):
@@ -157,5 +158,7 @@ def _message(new_jobs: list[NewJob]) -> dict[str, object]:
         "ids": ids,
         "tails": [records.tail(each.id, route.kind, route.model, pool, each.source, each.digest) for each in new_jobs],
         "callbacks": {each.id: _message([each.callback]) for each in new_jobs if each.callback},
-        "text": messages.envelope(route.kind, route.model, [new_job.request for new_job in new_jobs], jobs=ids),
+        "text": messages.envelope(
+            route.kind, route.model, [new_job.request for new_job in new_jobs], jobs=ids, tower=route.tower
+        ),
     }

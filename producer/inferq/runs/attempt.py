@@ -20,7 +20,7 @@ from inferq.runs.output.parts import Checkpoint
 from inferq.runs.output.state import Finished, Marker, RunFile, find_run, read_finished, write_marker, write_run
 from inferq.runs.resume import Resolve
 from inferq.runs.sharding import Shard, Sharder
-from inferq.specs import ModelSpec
+from inferq.specs import DEFAULT_TEXT_MODEL, ModelSpec
 from inferq.tensors import Array
 
 _OPEN_PACKS_PER_WORKER = 8
@@ -73,7 +73,7 @@ class Attempt:
             await failures.check_replaceable(folder)
         else:
             await (failures.check_replaceable(folder, has_rows=False) if run else resume.check_unused(folder))
-            spec = await resolve(options.model)
+            spec = await resolve(options.model or (None if options.text_column is None else DEFAULT_TEXT_MODEL))
             # An attempt that stopped before it had anything to show binds nobody, and its staged files are not reused.
             if run:
                 await deployment.runs.stop(run.id, None, "interrupted")
@@ -206,9 +206,11 @@ class Attempt:
             digest=shard.digest if shard else "",
             output=self.run.output,
             per_image=self.run.per_image,
+            prompt=self.run.prompt,
         )
+        tower = self.run.prompt is not None and self._spec.tower is not None
         part = f"{self.id}/{shard.part if shard else 'end'}"
-        return messages.envelope("shard", self.run.ref, [messages.encode(request)], part=part)
+        return messages.envelope("shard", self.run.ref, [messages.encode(request)], part=part, tower=tower)
 
     async def _step(self, step: str, **values: object) -> int:
         answer = await self._deployment.runs.step(step, self.run.id, self.id, **values)

@@ -58,7 +58,7 @@ class RunDriver:
         options: Options,
         resolve: Resolve,
     ) -> Self:
-        sources = Sources(names, options.column, out, deployment.settings, S3Reader(deployment.storage), read_local)
+        sources = Sources(names, options, out, deployment.settings, S3Reader(deployment.storage), read_local)
         await asyncio.to_thread(sources.check)
         driver = cls(deployment, open_folder(out, lambda: deployment.storage), "", Call(sources, options, resolve))
         try:

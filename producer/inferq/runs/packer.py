@@ -28,7 +28,7 @@ def pack(shard: Shard, kept: Collection[int], policy: Policy, max_bytes: int, fi
 
     def task(row: int, entry: InputRow) -> StagedRow:
         source, data = entry.source, entry.data
-        if row in kept:
+        if row in kept or entry.is_text:
             return StagedRow(source, entry.size, entry.location)
         if entry.problem:
             return StagedRow(source, entry.size, code=entry.problem[0], message=entry.problem[1])

@@ -15,6 +15,7 @@ from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder
 from inferq.runs.output.state import Finished, RunFile, finished_parts
 from inferq.runs.sharding import Shard, Sharder
 from inferq.specs import ModelSpec, split_ref
+from inferq.texts import prompt_for
 
 Resolve = Callable[[str | None], Awaitable[ModelSpec]]
 
@@ -26,19 +27,31 @@ def refusal(folder: Folder, difference: str) -> InferqError:
     )
 
 
+def _prompt(spec: ModelSpec, options: Options) -> str | None:
+    if options.text_column is None:
+        if spec.text and not spec.image:
+            raise InferqError("bad_input", f"{spec.ref} takes text, not images. Name the texts with --text-column.")
+        return None
+    return prompt_for(spec.text_half(), options.prompt)
+
+
 def new_run(run_id: str, sources: Sources, spec: ModelSpec, options: Options) -> RunFile:
-    shape = spec.embedding_shape(options.output)
+    prompt = _prompt(spec, options)
+    half = spec if prompt is None else spec.text_half()
+    output = spec.image_output(options.output) if prompt is None else half.embedding_output(options.output)
+    shape = half.embedding_shape(output)
     if not options.per_image and (shape is None or -1 in shape):
         raise InferqError(
             "bad_input", f"The embeddings of {spec.ref} vary in shape, so they cannot share a file. Use --per-image."
         )
-    first, most = sharding.part_rows(spec, shape)
+    first, most = sharding.part_rows(half, shape)
     return RunFile(
         id=run_id,
         model=spec.name,
         version=spec.version,
         fingerprint=spec.fingerprint,
-        output=spec.embedding_output(options.output),
+        output=output,
+        prompt=prompt,
         per_image=options.per_image,
         shape=shape,
         sources=sources.label,
@@ -58,6 +71,8 @@ async def check_unused(folder: Folder) -> None:
 
 async def same_model(folder: Folder, run: RunFile, options: Options, resolve: Resolve) -> ModelSpec:
     """The version that began the run, even if a newer one has been added since."""
+    if (options.text_column is None) != (run.prompt is None):
+        raise refusal(folder, f"a run of {run.noun}s")
     if options.model not in (None, run.model, run.ref):
         asked = await resolve(options.model)
         if asked.name != run.model or (split_ref(options.model or "")[1] and asked.version != run.version):
@@ -74,6 +89,8 @@ async def same_model(folder: Folder, run: RunFile, options: Options, resolve: Re
         raise refusal(folder, f"a run of another {run.ref}, with other weights, preprocessing or precision")
     if options.output not in (None, run.output):
         raise refusal(folder, f"a run of the model's output {run.output}")
+    if _prompt(spec, options) != run.prompt:
+        raise refusal(folder, f"a run with the prompt {printable(run.prompt or '', 200)!r}")
     if options.per_image != run.per_image:
         raise refusal(folder, f"a run made {'with' if run.per_image else 'without'} --per-image")
     return spec

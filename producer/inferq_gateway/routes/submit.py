@@ -53,6 +53,23 @@ class EmbedUrl(Body, EmbedOptions):
     url: str
 
 
+class Text(Body):
+    text: str | list[Any] = Field(description="One text, or a list of them.")
+    model: str | None = Field(None, description="By default, all-MiniLM-L6-v2.")
+    prompt: str | None = None
+    key: str | None = None
+    reuse: bool = True
+    store: bool = True
+    callback_url: str | None = None
+
+
+class Documents(Body):
+    query: str
+    documents: list[Any]
+    model: str | None = Field(None, description="By default, ms-marco-MiniLM-L6-v2.")
+    callback_url: str | None = None
+
+
 class Infer(Body):
     model: str = Field(min_length=1)
     inputs: Any
@@ -162,6 +179,32 @@ async def infer(service: ServiceDep, request: Request, idempotency_key: Idempote
         idempotency_key=idempotency_key,
         callback_url=call.callback_url,
     )
+    return await _accepted(service, [job.id], bool(idempotency_key), several=False)
+
+
+@router.post(
+    "/text",
+    status_code=202,
+    response_model=Accepted,
+    openapi_extra=bodies.described({bodies.JSON: Text.model_json_schema()}),
+)
+async def text(service: ServiceDep, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
+    """Queues one job that embeds a text, or a list of them."""
+    call = bodies.checked(Text, await bodies.read_json(request))
+    job = await service.q.embed_text(**dict(call), idempotency_key=idempotency_key)
+    return await _accepted(service, [job.id], bool(idempotency_key), several=False)
+
+
+@router.post(
+    "/rerank",
+    status_code=202,
+    response_model=Accepted,
+    openapi_extra=bodies.described({bodies.JSON: Documents.model_json_schema()}),
+)
+async def rerank(service: ServiceDep, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
+    """Queues one job that scores documents against a query."""
+    call = bodies.checked(Documents, await bodies.read_json(request))
+    job = await service.q.rerank(**dict(call), idempotency_key=idempotency_key)
     return await _accepted(service, [job.id], bool(idempotency_key), several=False)
 
 

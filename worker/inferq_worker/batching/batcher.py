@@ -51,6 +51,7 @@ class _Entry(Generic[P, R]):
     rows: int
     future: asyncio.Future[R]
     since: float
+    most: int | None
 
 
 class Batcher(Generic[P, R]):
@@ -99,10 +100,12 @@ class Batcher(Generic[P, R]):
         rows = max(1, int(self.policy.seconds / (self.row_seconds or self.policy.seconds)))
         return min(self._most_rows, 1 << round(math.log2(rows)) if self.policy.padded else rows)
 
-    def submit(self, item: Item, payload: P, key: Hashable = None, rows: int = 1) -> asyncio.Future[R]:
-        """Only items with equal `key` share a batch."""
+    def submit(
+        self, item: Item, payload: P, key: Hashable = None, rows: int = 1, most: int | None = None
+    ) -> asyncio.Future[R]:
+        """Only items with equal `key` share a batch, which has `most` rows if that is given."""
         future: asyncio.Future[R] = self._loop.create_future()
-        entry = _Entry(item, payload, rows, future, time.monotonic())
+        entry = _Entry(item, payload, rows, future, time.monotonic(), most)
         with self._changed:
             self._queues[item.delivery.lane].setdefault(key, deque()).append(entry)
         if not self._signalled:
@@ -174,6 +177,8 @@ class Batcher(Generic[P, R]):
         most = self.rows if self._together else min(self.rows, -(-len(queue) // self.policy.threads))
         if self.policy.delay and len(queue) < self._most_rows and len(queues) == 1:
             most = self._most_rows
+        if queue[0].most:
+            most = min(queue[0].most, self._most_rows)
         batch: list[_Entry[P, R]] = []
         rows = 0
         while queue and (not batch or rows + queue[0].rows <= most):

@@ -15,6 +15,10 @@ class Collator:
         """Only items with equal keys share a batch."""
         return tuple([(name, array.shape[1:]) for name, array in inputs.items()])
 
+    def most_rows(self, inputs: Tensors) -> int | None:
+        """For a batch of such items. By default the batcher goes by how long batches have taken."""
+        return None
+
     def join(self, batch: Sequence[Tensors]) -> Tensors:
         return (
             batch[0] if len(batch) == 1 else {name: np.concatenate([each[name] for each in batch]) for name in batch[0]}

@@ -19,9 +19,10 @@ _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     # fp32 means fp32 in TensorRT too, which has no option for it.
     "NVIDIA_TF32_OVERRIDE": "0",
-    # The worker's own threads fill the cores; more from NumPy's BLAS or obstore would only compete with them.
+    # The worker's own threads fill the cores; more from BLAS, obstore or tokenizers would only compete with them.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKIO_WORKER_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
     # Left alone, glibc maps and unmaps every decoded image, and pays for the page faults each time.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),

@@ -57,12 +57,15 @@ class Images(InputKind[ImageInput, Array]):
     def check(self, spec: ModelSpec, value: ImageInput) -> Sequence[str]:
         if value.memory:
             self._large.check(value.memory, value.image.name)
-        return (spec.embedding_output(value.output),)
+        return (spec.image_output(value.output),)
 
     def room(self, item: Item, model: LoadedModel, value: ImageInput) -> contextlib.AbstractAsyncContextManager[object]:
         return self._large.slot(item) if value.memory else model.ready[item.delivery.lane]
 
-    async def prepare(self, item: Item, model: LoadedModel, value: ImageInput) -> Tensors:
+    async def run(self, item: Item, model: LoadedModel, value: ImageInput, outputs: Sequence[str]) -> Tensors:
+        return await model.run(item, await self._prepare(item, model, value), outputs)
+
+    async def _prepare(self, item: Item, model: LoadedModel, value: ImageInput) -> Tensors:
         """The CPU decodes what it can without a queue forming, and a GPU the rest."""
         decoding, may_use_gpu = (model, value.image), model.decoder and not value.cpu_only and not value.memory
         is_busy = self._on_cpu >= _CPU_DEPTH * self._cores

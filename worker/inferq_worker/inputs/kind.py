@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 
 from inferq.specs import ModelSpec
 from inferq.tensors import Tensors
-from inferq_worker.batching.collator import STACKING
 from inferq_worker.serving.base import LoadedModel
 from inferq_worker.work.item import Item
 
@@ -16,7 +15,7 @@ R = TypeVar("R")
 
 
 class StartAgain(Exception):
-    """From `prepare` or `finish`: the input needs other room, or other preparing. It starts again as `value`."""
+    """From `run` or `finish`: the input needs other room, or other preparing. It starts again as `value`."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -25,21 +24,20 @@ class StartAgain(Exception):
 class InputKind(abc.ABC, Generic[T, R]):
     """`T` is one input once it is fetched, and `R` what comes of it. The pipeline calls the methods in this order."""
 
-    collator = STACKING
-    """Which inputs may share a batch, and how they become one. It runs on the model's thread, on the whole batch."""
     cost = 0.0
-    """About how many core-seconds `prepare` takes."""
+    """About how many core-seconds an input takes, beyond one row of its model."""
 
     @abc.abstractmethod
     def check(self, spec: ModelSpec, value: T) -> Sequence[str]:
         """The outputs to compute. Raises if the model does not take this input."""
 
     def room(self, item: Item, model: LoadedModel, value: T) -> contextlib.AbstractAsyncContextManager[object]:
-        """Held from `prepare` until the model has run, to bound the memory of prepared inputs."""
+        """Held during `run`, to bound the memory of prepared inputs."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
-    async def prepare(self, item: Item, model: LoadedModel, value: T) -> Tensors: ...
+    async def run(self, item: Item, model: LoadedModel, value: T, outputs: Sequence[str]) -> Tensors:
+        """Prepares the input and gives it to `model.run`, with a Collator if it is not batched by stacking."""
 
     @abc.abstractmethod
     def finish(self, model: LoadedModel, value: T, outputs: Tensors) -> R: ...

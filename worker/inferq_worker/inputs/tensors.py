@@ -27,8 +27,8 @@ class PlainTensors(InputKind[TensorInput, Tensors]):
     def check(self, spec: ModelSpec, value: TensorInput) -> Sequence[str]:
         return value.outputs or [each.name for each in spec.outputs]
 
-    async def prepare(self, item: Item, model: LoadedModel, value: TensorInput) -> Tensors:
-        return value.inputs
+    async def run(self, item: Item, model: LoadedModel, value: TensorInput, outputs: Sequence[str]) -> Tensors:
+        return await model.run(item, value.inputs, outputs)
 
     def finish(self, model: LoadedModel, value: TensorInput, outputs: Tensors) -> Tensors:
         if value.joined:

@@ -75,9 +75,11 @@ class Consumer:
                 zip([taken.part] if kind == "shard" else headers["inferq_jobs"].split(), requests, strict=True)
             )
             wanted = named if kind == "shard" else {each: named[each] for each in taken.open_jobs}
-            if unknown := sorted(options.keys() - {"model"}):
+            if unknown := sorted(options.keys() - {"model", "tower"}):
                 raise TooNew(f"The job's message has the option {unknown[0]!r}, which this inferq does not know.")
-            delivery = Delivery(context, context.backlog, taken, headers["id"], kind, model, wanted)
+            delivery = Delivery(
+                context, context.backlog, taken, headers["id"], kind, model, wanted, bool(options.get("tower"))
+            )
         except Exception as error:
             self.refuse(taken, error)
         else:

@@ -6,7 +6,7 @@ import importlib
 
 from inferq.errors import InferqError
 from inferq_worker.context import Context
-from inferq_worker.jobs import callback, embed, infer, upload
+from inferq_worker.jobs import callback, embed, infer, text, upload
 from inferq_worker.jobs.flower_events import Events
 from inferq_worker.jobs.outcomes import Outcomes
 from inferq_worker.work.backlog import Lane
@@ -15,7 +15,15 @@ from inferq_worker.work.delivery import Delivery
 from inferq_worker.work.errors import WorkLost
 from inferq_worker.work.item import Item
 
-_WORK = {"embed": embed.run, "infer": infer.run, "upload": upload.run, "callback": callback.run}
+_WORK = {
+    "embed": embed.run,
+    "text": text.run,
+    "rerank": text.run,
+    "infer": infer.run,
+    "upload": upload.run,
+    "callback": callback.run,
+}
+_OF_A_MODEL = ("embed", "text", "rerank", "infer")
 
 
 class Dispatcher:
@@ -64,10 +72,10 @@ class Dispatcher:
         During a slow load a worker takes all that is waiting for that model, which is far more than its share.
         """
         backlog, models = self._context.backlog, self._context.models
-        if delivery.taken.edition != models.edition and delivery.kind in ("embed", "infer", "shard"):
+        if delivery.taken.edition != models.edition and delivery.kind in (*_OF_A_MODEL, "shard"):
             await models.check_against_catalog(delivery.taken.edition)
         # A message that has cost workers their lives loads its model in isolation, so that the blame finds it.
-        if delivery.kind not in ("embed", "infer") or delivery.history or delivery.model in models.loaded:
+        if delivery.kind not in _OF_A_MODEL or delivery.history or delivery.model in models.loaded:
             return True
         backlog.activate(delivery.load, -len(delivery.requests))
         with await models.acquire(delivery.model):

@@ -12,6 +12,7 @@ from inferq.messages import InferRequest, Packed
 from inferq.records import INLINE_OUTPUT_BYTES
 from inferq.submit import STAGING_SECONDS
 from inferq.tensors import Tensors
+from inferq_worker.batching.collator import STACKING
 from inferq_worker.context import Context
 from inferq_worker.inputs.tensors import TensorInput
 from inferq_worker.work.delivery import Delivery
@@ -59,7 +60,7 @@ async def run(context: Context, item: Item) -> list[dict[str, Any]]:
     if sum(map(tensors.weight, outputs.values())) <= count * limit:
         return _inline(tensors.pack_all(outputs), count)
     rows = [len(next(iter(inputs.values()))) // count] * count if count > 1 else None
-    each = context.tensors.collator.split(outputs, rows) if rows else [outputs]
+    each = STACKING.split(outputs, rows) if rows else [outputs]
     return await asyncio.gather(*(_stored(context, *pair) for pair in zip(item.ids, each, strict=True)))
 
 

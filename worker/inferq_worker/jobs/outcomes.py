@@ -54,6 +54,8 @@ class Outcomes:
             device=context.assignment.device,
             provider=item.provider or context.models.provider,
             precision=item.precision,
+            tokens=item.tokens,
+            truncated=item.truncated,
         )
         counted = context.leases.finish(Ending(delivery.lease, state, item.ids, heads, request))
         delivery.unended.difference_update(item.ids)

@@ -13,7 +13,7 @@ from inferq.runs import temporary
 from inferq.runs.output import failures, part_files, parts, summary
 from inferq.runs.output.folder import S3Folder, Staging, check_writable
 from inferq.runs.output.parts import Checkpoint, ShardInput
-from inferq.runs.output.state import Effort, Marker
+from inferq.runs.output.state import Marker
 from inferq_worker.context import Context
 from inferq_worker.jobs.shard_rows import ShardRows
 from inferq_worker.work.delivery import Delivery
@@ -50,7 +50,7 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
     with await _download(context, staging.pack(request.attempt, part), shard) as pack:
         outcomes = await rows.embed(earlier, pack.fileno() if pack else -1)
     async with rows.saved_if_stopped():
-        marker = await _write(out, request, part, shard, outcomes, rows.effort())
+        marker = await _write(out, request, part, shard, outcomes, rows)
         counts = {"embedded": marker.embedded, "failed": len(marker.failures)}
         done = await context.runs.step("done", request.run, request.attempt, lease=delivery.lease, part=part, **counts)
     context.backlog.set_unsaved(delivery.load, 0)
@@ -89,7 +89,7 @@ async def _close(context: Context, request: ShardRequest, out: S3Folder, staging
 
 
 async def _write(
-    out: S3Folder, request: ShardRequest, part: int, shard: ShardInput, outcomes: Checkpoint, effort: Effort
+    out: S3Folder, request: ShardRequest, part: int, shard: ShardInput, outcomes: Checkpoint, rows: ShardRows
 ) -> Marker:
     failed = outcomes.failures
     marker = Marker(
@@ -100,7 +100,8 @@ async def _write(
         sizes=parts.files_digest(shard.first, [task.size for task in shard.tasks], failed),
         stamps=parts.files_digest(shard.first, shard.stamps, failed) if shard.stamps else None,
         failures=tuple(failures.without_passwords(failed[row]) for row in sorted(failed)),
-        effort=effort,
+        effort=rows.effort(),
+        truncated=await rows.count_truncated(outcomes) or None,
     )
     files = await asyncio.to_thread(part_files.encode, part, shard, outcomes.vectors, request.per_image)
     await part_files.write(out, marker, files)

@@ -12,9 +12,11 @@ from inferq.errors import InferqError, ModelFault
 from inferq.messages import ShardRequest
 from inferq.runs.output.parts import Checkpoint, ShardInput, StagedRow
 from inferq.runs.output.state import Effort, Failure
+from inferq.tensors import Array
 from inferq_worker.context import Context
 from inferq_worker.fetching.fetcher import ImageBytes, ImageLocation
 from inferq_worker.inputs.images import ImageInput
+from inferq_worker.inputs.texts import TextInput
 from inferq_worker.work.blame import Blame, blame, may_wait
 from inferq_worker.work.delivery import Delivery
 from inferq_worker.work.errors import HostPaused, WorkLost
@@ -47,6 +49,7 @@ class ShardRows:
         self._fresh = Checkpoint(request.attempt)
         self._pending: dict[int, Item] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._truncated: dict[int, bool] = {}
         self._precisions: set[str] = set()
         self._obstacles: list[InferqError] = []
         self._known = self._computed = self._model_failures = 0
@@ -98,16 +101,12 @@ class ShardRows:
             raise
 
     async def _embed(self, row: int, task: StagedRow, pack: int) -> None:
-        context, item = self._context, self._pending[row]
-        image: ImageLocation | ImageBytes = ImageLocation(task.location)
-        if not task.location:
-            image = ImageBytes(
-                printable(task.source, 300), lambda: os.pread(pack, task.length, task.offset) if task.length else b""
-            )
+        item = self._pending[row]
         try:
-            async with context.pipeline.tracking(item), context.fetcher.open(image, item) as fetched:
-                vector = await context.pipeline.compute(item, context.images, ImageInput(fetched, self._request.output))
-            self._fresh.vectors[row] = vector
+            async with self._context.pipeline.tracking(item):
+                is_image = self._request.prompt is None
+                self._fresh.vectors[row] = await (self._image(item, task, pack) if is_image else self._text(item, task))
+            self._truncated[row] = bool(item.truncated)
             self._delivery.progressed = True
             if item.precision:
                 self._precisions.add(item.precision)
@@ -125,12 +124,37 @@ class ShardRows:
         for stage, seconds in item.timings.items():
             self._seconds[stage] += seconds
 
+    async def _image(self, item: Item, task: StagedRow, pack: int) -> Array:
+        context = self._context
+        image: ImageLocation | ImageBytes = ImageLocation(task.location)
+        if not task.location:
+            image = ImageBytes(
+                printable(task.source, 300), lambda: os.pread(pack, task.length, task.offset) if task.length else b""
+            )
+        async with context.fetcher.open(image, item) as fetched:
+            return await context.pipeline.compute(item, context.images, ImageInput(fetched, self._request.output))
+
+    async def _text(self, item: Item, task: StagedRow) -> Array:
+        texts = self._context.texts
+        tokens = await texts.tokenise(item, TextInput([task.source], self._request.prompt, literal=True))
+        return (await self._context.pipeline.compute(item, texts, tokens)).reshape(-1)
+
+    async def count_truncated(self, outcomes: Checkpoint) -> int:
+        """Of the embedded texts. Those that came from a checkpoint are tokenised for this."""
+        if self._request.prompt is None:
+            return 0
+        shard, item = self._shard, Item(self._delivery, [""])
+        earlier = [shard.tasks[row - shard.first].source for row in outcomes.vectors.keys() - self._truncated.keys()]
+        if earlier:
+            await self._context.texts.tokenise(item, TextInput(earlier, self._request.prompt, literal=True))
+        return item.truncated + sum(self._truncated.values())
+
     def _blame_model(self, outcomes: Checkpoint) -> None:
-        """A model that fails on every picture that inferq prepared for it is at fault, not the pictures."""
+        """A model that fails on every input that inferq prepared for it is at fault, not the inputs."""
         model = self._context.models.loaded.get(self._delivery.model)
-        if model and model.spec.image and model.spec.image.preprocess:
+        if model and (model.spec.text or (model.spec.image and model.spec.image.preprocess)):
             example = next(each for each in outcomes.failures.values() if each.code == "model_failed")
-            raise ModelFault("model_failed", f"The model failed on {self._model_failures} images. {example.message}")
+            raise ModelFault("model_failed", f"The model failed on {self._model_failures} rows. {example.message}")
 
     async def _watch(self, everything: "asyncio.Future[list[None]]") -> None:
         rows = len(self._shard.tasks)

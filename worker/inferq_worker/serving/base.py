@@ -11,6 +11,7 @@ from inferq.concurrency.slots import Slots
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
 from inferq.tensors import Tensors
+from inferq_models.text.tokens import Tokeniser
 from inferq_worker.batching.batcher import Batcher
 from inferq_worker.batching.collator import STACKING, Collator
 from inferq_worker.work.backlog import Lane
@@ -19,6 +20,7 @@ from inferq_worker.work.item import Item
 if TYPE_CHECKING:
     from inferq_models.runtime.gpu_decode.decoder import GpuDecoder
 
+_READY_BYTES, _ACCELERATOR_READY_BYTES = 64 << 20, 256 << 20
 _READY_SECONDS = 0.1  # of the model's work, so that a quick one is fed in long stretches
 _SECONDS_PER_BYTE = 1.5e-9  # so that the backlog, which counts seconds, bounds large tensors too
 
@@ -29,11 +31,12 @@ class LoadedModel(abc.ABC):
     batcher: Batcher[Any, Tensors] | None = None
     takes_pixels = False
     decoder: "GpuDecoder | None" = None
+    tokeniser: Tokeniser | None = None
+    on_accelerator = False
     takes_groups = False
     """Whether jobs of one shape may be joined before they reach the batcher."""
     note: str | None = None
     """Why it runs slower than it might."""
-    _ready_bytes = 64 << 20
 
     def __init__(self, spec: ModelSpec, folder: Path, cores: int) -> None:
         self.spec = spec
@@ -79,8 +82,9 @@ class LoadedModel(abc.ABC):
             raise InferqError("model_failed", f"{self.spec.ref} did not answer with one row for each row of its batch.")
 
     def _ready_limit(self) -> float:
+        most_bytes = _ACCELERATOR_READY_BYTES if self.on_accelerator else _READY_BYTES
         wanted = max(4 * self.threads * self.rows, min(_READY_SECONDS / self.cost, 80) * self._cores)
-        return max(self.threads + self._cores, min(wanted, self._ready_bytes / self._row_bytes))
+        return max(self.threads + self._cores, min(wanted, most_bytes / self._row_bytes))
 
     def _rows_of(self, inputs: Tensors) -> int:
         return len(next(iter(inputs.values()))) if self.spec.max_batch and inputs else 1
@@ -92,4 +96,5 @@ def _lines(path: Path) -> list[str]:
 
 def memory_needed(spec: ModelSpec) -> int:
     """An estimate: the weights, ONNX Runtime's repacked copy of some, and room to work in."""
-    return math.ceil(1.5 * sum(file.size for file in spec.files.values())) + (4 << 20)
+    own, tower = (sum(file.size for file in each.files.values()) if each else 0 for each in (spec, spec.tower))
+    return math.ceil(1.5 * (own - tower)) + (4 << 20)

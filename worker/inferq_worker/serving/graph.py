@@ -16,7 +16,6 @@ from inferq_worker.serving.base import LoadedModel
 from inferq_worker.work.item import Item
 
 _SLOW_SECONDS = 1.0
-_ACCELERATOR_READY_BYTES = 256 << 20
 
 
 class _Call(NamedTuple):
@@ -56,14 +55,13 @@ class LoadedGraph(LoadedModel):
         self.batcher = Batcher("model", self._run_batch, policy, watchdog)
         self._runners, self.note, self.takes_groups = runners, runners.note, bool(spec.max_batch)
         self.takes_pixels, self.decoder = runners.usual.takes_pixels, runners.usual.decoder
-        if runners.usual.device.is_accelerator:
-            self._ready_bytes = _ACCELERATOR_READY_BYTES
+        self.on_accelerator = runners.usual.device.is_accelerator
 
     async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str], collator: Collator = STACKING) -> Tensors:
         item.provider = item.provider or self._runners.usual.provider
         call = _Call(item, inputs, outputs, self._rows_of(inputs), collator)
         key = (collator, collator.key(inputs), *outputs) if self.spec.max_batch and inputs else None
-        return await self.batcher.submit(item, call, key, max(call.rows, 1))
+        return await self.batcher.submit(item, call, key, max(call.rows, 1), collator.most_rows(inputs))
 
     def _run_batch(self, calls: list[_Call]) -> list[Tensors]:
         collator, rows = calls[0].collator, [call.rows for call in calls]

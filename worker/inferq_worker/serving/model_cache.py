@@ -12,10 +12,11 @@ from pathlib import Path
 from inferq.deployment import Deployment
 from inferq.errors import InferqError, ModelFault, WorkerFault
 from inferq.models import fetch_file, is_whole
-from inferq.specs import ModelSpec
+from inferq.specs import TOWER, ModelSpec
 from inferq_models.pipelines.python import Program, forbidden
 from inferq_models.runtime.auto_precision import Runners
 from inferq_models.runtime.backend import Device
+from inferq_models.text.tokens import TOKENIZER, Tokeniser
 from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.serving.base import LoadedModel, memory_needed
 from inferq_worker.serving.ensemble import LoadedEnsemble
@@ -80,9 +81,12 @@ class ModelCache:
             if edition != self.edition:
                 self._failures.clear()
                 models = dict(self.loaded)
-                specs = await asyncio.gather(*map(self._deployment.catalog.find, models))
+                specs = await asyncio.gather(
+                    *(self._deployment.catalog.find(each.spec.ref) for each in models.values())
+                )
                 for (ref, model), spec in zip(models.items(), specs, strict=True):
-                    if spec != model.spec and self.loaded.get(ref) is model:
+                    same = spec and model.spec in (spec, spec.tower and spec.text_half())
+                    if not same and self.loaded.get(ref) is model:
                         self._outdated.append(self.loaded.pop(ref))
                 self.edition = edition
 
@@ -100,10 +104,13 @@ class ModelCache:
         raise failure.with_traceback(None)
 
     async def _open(self, ref: str) -> LoadedModel:
-        spec = await self._resolve(ref)
+        version, _, tower = ref.partition("/")
+        spec = await self._resolve(version)
         if spec.platform == "python" and not self._deployment.settings.allow_python_models:
             raise forbidden(spec.ref)
-        folder = await self._files(spec)
+        folder = await self._files(spec, tower)
+        if tower:
+            spec, folder = spec.text_half(), folder / tower
         open_model = {"onnx": self._open_graph, "python": self._open_python, "ensemble": self._open_ensemble}
         self._arriving += memory_needed(spec)
         try:
@@ -117,11 +124,14 @@ class ModelCache:
     async def _open_graph(self, spec: ModelSpec, folder: Path) -> LoadedModel:
         policy, device = batch_policy(spec, self._device, self._cores)
 
-        def load() -> Runners:
+        def load() -> tuple[Runners, Tokeniser | None]:
             with self._watchdog.running([]):
-                return Runners(spec, folder, device)
+                return Runners(spec, folder, device), Tokeniser(folder / TOKENIZER, spec.text) if spec.text else None
 
-        return LoadedGraph(spec, folder, await asyncio.to_thread(load), policy, self._cores, self._watchdog)
+        runners, tokeniser = await asyncio.to_thread(load)
+        model = LoadedGraph(spec, folder, runners, policy, self._cores, self._watchdog)
+        model.tokeniser = tokeniser
+        return model
 
     async def _open_python(self, spec: ModelSpec, folder: Path) -> LoadedModel:
         program = await asyncio.to_thread(Program, spec, folder, self._device)
@@ -154,8 +164,8 @@ class ModelCache:
                 self.loaded.pop(ref).close()
                 log.info("Unloaded %s to stay within the memory for models.", ref)
 
-    async def _files(self, spec: ModelSpec) -> Path:
-        """The version's folder in the cache, with every file checked against its hash."""
+    async def _files(self, spec: ModelSpec, tower: str) -> Path:
+        """The version's folder in the cache, with every file of the half that is asked for checked against its hash."""
         folder = self._cache / f"{spec.name}-{spec.version}-{spec.fingerprint[-16:]}"
         # Python code finds its files by Triton's layout.
         as_triton = spec.platform == "python"
@@ -163,6 +173,8 @@ class ModelCache:
             folder.mkdir(parents=True, exist_ok=True)
             os.utime(folder)
             for name in spec.files:
+                if spec.tower and name.startswith(f"{TOWER}/") != bool(tower):
+                    continue
                 path = folder / spec.name / spec.path_of(name) if as_triton else folder / name
                 if not await asyncio.to_thread(is_whole, spec, name, path):
                     await fetch_file(self._deployment.storage, self._deployment.layout, spec, name, path)

@@ -52,7 +52,7 @@ class Pipeline:
                 room = contextlib.nullcontext() if delivery.history else kind.room(item, model, value)
                 try:
                     async with room, self._isolation.risky(item):
-                        results = await model.run(item, await kind.prepare(item, model, value), outputs, kind.collator)
+                        results = await kind.run(item, model, value, outputs)
                     delivery.backlog.costs[delivery.model] = model.cost + kind.cost
                     return kind.finish(model, value, results)
                 except StartAgain as need:

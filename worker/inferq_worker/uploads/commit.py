@@ -7,7 +7,7 @@ from inferq import records
 from inferq.catalog import CatalogEntry
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
-from inferq.specs import DEFAULT_MODEL, ModelSpec, split_ref
+from inferq.specs import DEFAULT_SOURCES, ModelSpec, split_ref
 from inferq.storage.layout import CLAIM, SPEC
 from inferq_models.formats.declared import Prepared
 
@@ -122,7 +122,7 @@ async def _live_claims(deployment: Deployment, entry: CatalogEntry) -> dict[int,
         folder = deployment.layout.model(f"{entry.name}:{version}")
         claimant = (await deployment.storage.get(folder + CLAIM) or b"").decode()
         record = await deployment.jobs.read(claimant)
-        if claimant == DEFAULT_MODEL or (record and not records.is_final(record)):
+        if claimant in DEFAULT_SOURCES or (record and not records.is_final(record)):
             claims[version] = claimant
         else:
             await deployment.storage.delete_folder(folder)

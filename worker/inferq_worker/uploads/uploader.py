@@ -14,11 +14,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from inferq.deployment import DEFAULT_REF, DEFAULT_UPLOAD, Deployment
+from inferq.deployment import Deployment, default_upload
 from inferq.display import printable
 from inferq.errors import InferqError, TooNew, WorkerFault
 from inferq.messages import UploadRequest
-from inferq.specs import DEFAULT_MODEL, check_name
+from inferq.specs import check_name
 from inferq.storage.failures import Missing
 from inferq.uploads import UploadOptions
 from inferq_models.formats.declared import Prepared
@@ -35,13 +35,13 @@ class Uploader:
         self._scratch = deployment.settings.home / "cache" / "scratch"
         self._one_at_a_time = asyncio.Lock()
 
-    async def add_default(self) -> None:
+    async def add_default(self, name: str) -> None:
         async def check_absent() -> None:
-            if await self._deployment.catalog.find(DEFAULT_REF):
-                raise InferqError("conflict", f"{DEFAULT_REF} exists.")
+            if await self._deployment.catalog.find(f"{name}:1"):
+                raise InferqError("conflict", f"{name}:1 exists.")
 
         # Every worker builds the same files, so they may all claim the version under one name.
-        await self.add(DEFAULT_UPLOAD, DEFAULT_MODEL, check_absent)
+        await self.add(default_upload(name), name, check_absent)
 
     async def add(self, request: UploadRequest, owner: str, check: Callable[[], Awaitable[None]]) -> list[str]:
         """Answers each NAME:VERSION that it added. `check` raises once `owner` has no right to go on."""

@@ -11,6 +11,7 @@ from inferq.display import storable
 from inferq.errors import InferqError, TooNew
 from inferq.jobstore.leases import Cause, Deferral
 from inferq.messages import Kind
+from inferq.specs import TOWER
 from inferq.storage.conditional import put_unless_newer
 from inferq_worker.work.backlog import Backlog, Lane
 from inferq_worker.work.errors import WorkLost, malformed
@@ -53,11 +54,14 @@ class Delivery:
     taken: Taken
     id: str
     kind: Kind
-    model: str
+    ref: str
     requests: dict[str, bytes]
+    tower: bool = False
     began: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
+        self.model = f"{self.ref}/{TOWER}" if self.tower else self.ref
+        """Its name among the loaded models, where a text tower is a model of its own."""
         self.lease = self.taken.lease
         self.part = self.taken.part
         self.lane = Lane.BULK if self.kind == "shard" else Lane.JOBS

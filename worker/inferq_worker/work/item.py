@@ -17,6 +17,7 @@ class Item:
         self.batch_size: int | None = None
         self.provider: str | None = None
         self.precision: str | None = None
+        self.tokens = self.truncated = 0
         self.reused = False
         self.parked = False
         self.alone = False

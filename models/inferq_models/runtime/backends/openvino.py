@@ -52,6 +52,11 @@ class OpenVinoRunner(Runner):
             raise InferqError("model_failed", "OpenVINO is not used for a model with a reshape or an optional input.")
         # A graph whose shapes are all fixed is quicker, and on a CPU a batch gains next to nothing.
         self._by_row = bool(spec.max_batch) and all(each.shape and -1 not in each.shape[1:] for each in spec.inputs)
+        self._lookups = None
+        if any(each.datatype in ("INT32", "INT64") for each in spec.inputs):
+            from inferq_models.runtime.index_check import Lookups  # It needs onnx, which an image model does without.
+
+            self._lookups = Lookups(folder / spec.entry)
         options = {
             "INFERENCE_PRECISION_HINT": self.precision,
             "NUM_STREAMS": device.runs,
@@ -70,6 +75,8 @@ class OpenVinoRunner(Runner):
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         with self._explaining("failed on this input"):
+            if self._lookups:
+                self._lookups.check(inputs)
             rows = len(next(iter(inputs.values()))) if self._by_row else 1
             if rows == 1:
                 return self._infer(inputs, outputs)

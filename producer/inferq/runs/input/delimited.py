@@ -13,6 +13,7 @@ from inferq.runs.input.rows import (
     CHUNK_BYTES,
     CHUNK_ROWS,
     Chunk,
+    Column,
     InputRow,
     T,
     batches,
@@ -26,9 +27,7 @@ _UNDIVIDED = "\x1f"
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
 
-def read(
-    name: str, lines: Iterator[str], table: bool, wanted: str | None, entry: Callable[[str], InputRow]
-) -> Iterator[Chunk]:
+def read(name: str, lines: Iterator[str], table: bool, column: Column) -> Iterator[Chunk]:
     """`table` says that the file's name promises a table. Others may be plain lists of URLs that hold commas."""
     seen: list[str] = []
 
@@ -38,16 +37,22 @@ def read(
             seen.append(line)
             yield line
 
-    delimiter = _delimiter(_sample(itertools.dropwhile(str.isspace, from_start()), len), table)
-    sample = _sample(records.read(from_start(), delimiter, records.by_any_column), _record_bytes)
+    head, wanted, entry = _sample(itertools.dropwhile(str.isspace, from_start()), len), column.name, column.entry
+    delimiter, judge = (
+        _of_texts(head, wanted or "") if column.is_text else (_delimiter(head, table), records.by_any_column)
+    )
+    sample = _sample(records.read(from_start(), delimiter, judge), _record_bytes)
     if not sample:
         return
-    at = _header(sample, table, wanted)
+    named = (at for at, record in enumerate(sample) if _has_heading(record, wanted or ""))
+    at = next(named, 0) if column.is_text else _header(sample, table, wanted)
     header, sample = ([], sample) if at is None else (sample[at], sample[at + 1 :])
     if not sample:
         return
     # A stray delimiter in one row must not add a column to all of them.
     width = max(len(header), Counter(map(len, sample)).most_common(1)[0][0]) if header else max(map(len, sample))
+    if column.is_text:  # Nothing else would show that its commas had split a text.
+        width = len(header)
     kept = [index for index in range(width) if _cell(header, index) or any(_column(sample, index))]
     names = [_cell(header, index) or f"column{number}" for number, index in enumerate(kept, 1)]
     chosen = columns.choose(name, names, [_column(sample, index) for index in kept], wanted)
@@ -62,9 +67,9 @@ def read(
         return InputRow(_cell(record, image), problem=("bad_input", cause))
 
     is_image = looks_like_location if any(map(looks_like_location, _column(sample, image))) else _is_one_word
-    found = records.read(
-        itertools.chain(seen, lines), delimiter, records.ByImageColumn(image, width, delimiter, is_image)
-    )
+    if not column.is_text:
+        judge = records.ByImageColumn(image, width, delimiter, is_image)
+    found = records.read(itertools.chain(seen, lines), delimiter, judge)
     rows = itertools.islice(found, 0 if at is None else at + 1, None)
     for batch, row_bytes in batches(rows, _record_bytes, CHUNK_ROWS, CHUNK_BYTES):
         others = [pa.array(_column(batch, index), pa.string()) for index in kept]
@@ -102,6 +107,20 @@ def _delimiter(head: Sequence[str], table: bool) -> str:
 
     merits = {each: merit(each) for each in (DELIMITERS if table or not is_url(lines[0].strip()) else "\t")}
     return max(merits, key=merits.__getitem__) if any(merits.values()) else _UNDIVIDED
+
+
+def _has_heading(record: Record, wanted: str) -> bool:
+    return wanted.strip().casefold() in map(str.casefold, record)
+
+
+def _of_texts(head: Sequence[str], wanted: str) -> tuple[str, records.Judge]:
+    """The delimiter and the judge for a table of texts. Texts hold any character, so only its headings tell."""
+    for line in head[:30]:
+        for delimiter in (_UNDIVIDED, *DELIMITERS):
+            for headings in records.read([line], delimiter, records.by_any_column):
+                if _has_heading(headings, wanted):
+                    return delimiter, records.ByWidth(len(headings), delimiter)
+    return max(DELIMITERS, key="".join(head[:1]).count), records.by_any_column
 
 
 def _has_lone_heading(lines: Sequence[str]) -> bool:

@@ -1,10 +1,10 @@
-"""Manifests: files with one row per image. They are read in chunks, so their size does not matter."""
+"""Manifests: files with one row per image or text. They are read in chunks, so their size does not matter."""
 
 import gzip
 import io
 import json
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -12,7 +12,17 @@ import pyarrow as pa
 
 from inferq.display import storable
 from inferq.runs.input import columns, delimited, records
-from inferq.runs.input.rows import CHUNK_BYTES, CHUNK_ROWS, Chunk, InputRow, as_text, batches, distinct, unreadable
+from inferq.runs.input.rows import (
+    CHUNK_BYTES,
+    CHUNK_ROWS,
+    Chunk,
+    Column,
+    InputRow,
+    as_text,
+    batches,
+    distinct,
+    unreadable,
+)
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
 # A Parquet file's own figures say little of its rows' size in memory, so a few are read at a time.
@@ -23,15 +33,13 @@ def suffix(name: str) -> str:
     return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
 
-def read(
-    name: str, file: IO[bytes], wanted: str | None, entry: Callable[[str], InputRow], json_bytes: float
-) -> Iterator[Chunk]:
-    """The rows of a manifest, whose format is told by its content. `entry` turns a cell into its image."""
+def read(name: str, file: IO[bytes], column: Column, json_bytes: float) -> Iterator[Chunk]:
+    """The rows of a manifest, whose format is told by its content."""
     try:
         stream: Any = gzip.GzipFile(fileobj=file) if _start(file).startswith(b"\x1f\x8b") else file
         start = _start(stream)
         if start.startswith(b"PAR1"):
-            yield from _parquet(name, stream, wanted, entry)
+            yield from _parquet(name, stream, column)
             return
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise unreadable(name, "it is a workbook or a zip archive. Save it as CSV UTF-8, or unpack it")
@@ -39,9 +47,9 @@ def read(
             raise unreadable(name, "it is not an image, a tar, Parquet or UTF-8 text. If it is text, save it as UTF-8")
         lines = io.TextIOWrapper(stream, "utf-8-sig", newline="")
         if suffix(name) in (".jsonl", ".ndjson", ".json") or start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-            yield from _json_lines(name, lines, wanted, entry, json_bytes)
+            yield from _json_lines(name, lines, column, json_bytes)
         else:
-            yield from delimited.read(name, lines, suffix(name) in (".csv", ".tsv"), wanted, entry)
+            yield from delimited.read(name, lines, suffix(name) in (".csv", ".tsv"), column)
     except UnicodeDecodeError:
         raise unreadable(name, "it is not UTF-8 text. Save it as UTF-8") from None
     except (OSError, EOFError, zlib.error, pa.ArrowException, records.BadLine) as error:
@@ -54,7 +62,7 @@ def _start(file: IO[bytes]) -> bytes:
     return start
 
 
-def _parquet(name: str, file: IO[bytes], wanted: str | None, entry: Callable[[str], InputRow]) -> Iterator[Chunk]:
+def _parquet(name: str, file: IO[bytes], column: Column) -> Iterator[Chunk]:
     import pyarrow.parquet as pq
 
     # Without these options a whole row group is read at once, and a file may be one row group.
@@ -65,11 +73,11 @@ def _parquet(name: str, file: IO[bytes], wanted: str | None, entry: Callable[[st
         table = pa.Table.from_batches(some).combine_chunks()
         if image is None:
             image = columns.choose(
-                name, table.column_names, [_cells(each.to_pylist()) for each in table.columns], wanted
+                name, table.column_names, [column.cells(each.to_pylist()) for each in table.columns], column.name
             )
         others = table.remove_column(image)
         others = others.rename_columns(distinct(others.column_names)).replace_schema_metadata()
-        entries = [entry(cell) for cell in _cells(table[image].to_pylist())]
+        entries = [column.entry(cell) for cell in column.cells(table[image].to_pylist())]
         yield Chunk(entries, others if others.num_columns else None, sum(map(_cell_bytes, table.columns)))
 
 
@@ -79,9 +87,7 @@ def _cell_bytes(column: pa.ChunkedArray) -> int:
     return int(values.nbytes // max(1, len(values)))
 
 
-def _json_lines(
-    name: str, lines: Iterator[str], wanted: str | None, entry: Callable[[str], InputRow], most_bytes: float
-) -> Iterator[Chunk]:
+def _json_lines(name: str, lines: Iterator[str], column: Column, most_bytes: float) -> Iterator[Chunk]:
     keys: dict[str, None] = {}
     image = None
     for texts, row_bytes in batches((line for line in lines if line.strip()), len, CHUNK_ROWS, most_bytes):
@@ -91,13 +97,13 @@ def _json_lines(
         if image is None:
             if 2 * batch.count(None) > len(batch):
                 raise unreadable(name, "it is not JSON Lines, which has one object on each line")
-            samples = [_cells([each.get(key) for each in objects]) for key in keys]
-            image = list(keys)[columns.choose(name, list(keys), samples, wanted)]
+            samples = [column.cells([each.get(key) for each in objects]) for key in keys]
+            image = list(keys)[columns.choose(name, list(keys), samples, column.name)]
         others = [key for key in keys if key != image]
         arrays = [_json_column([each.get(key) for each in objects]) for key in others]
-        cells = _cells([each.get(image) for each in objects])
+        cells = column.cells([each.get(image) for each in objects])
         broken = InputRow("", problem=("bad_input", "The line is not a JSON object."))
-        entries = [broken if each is None else entry(cell) for each, cell in zip(batch, cells, strict=True)]
+        entries = [broken if each is None else column.entry(cell) for each, cell in zip(batch, cells, strict=True)]
         yield Chunk(entries, pa.table(arrays, names=distinct(map(storable, others))) if others else None, row_bytes)
 
 
@@ -117,7 +123,3 @@ def _json_column(values: Sequence[object]) -> pa.Array:
     except (pa.ArrowException, OverflowError, UnicodeError):
         return as_text(values)
     return as_text(values) if "struct" in str(array.type) or (bool in kinds and len(kinds) > 1) else array
-
-
-def _cells(values: Sequence[object]) -> list[str]:
-    return [each.strip() if isinstance(each, str) else "" for each in values]

@@ -100,6 +100,19 @@ class ByImageColumn:
         return index < len(cells) and '"' not in cells[index] and self.is_image(cells[index])
 
 
+@dataclass(frozen=True)
+class ByWidth:
+    """The judge for a table of texts. Lines are rows if each has a whole row's cells, which prose seldom does."""
+
+    width: int
+    delimiter: str
+
+    def __call__(self, lines: Sequence[Record]) -> Verdict:
+        if self.width == 1 or any(len(cells) != self.width for cells in lines):
+            return "cell"
+        return "rows" if self.delimiter == "\t" else "unclear" if len(lines) > 2 else "cell"
+
+
 def _lone_line(line: str, delimiter: str) -> Record:
     tight = re.sub(rf'" +(?={re.escape(delimiter)}|\s*$)', '"', line)
     try:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from inferq import texts
 from inferq.display import printable, redact, storable
 from inferq.errors import Code, InferqError
 from inferq.policy import path_of
@@ -43,6 +44,22 @@ class InputRow(NamedTuple):
     problem: tuple[Code, str] | None = None
     stamp: str = ""
     changed: float = 0
+    is_text: bool = False
+    """Whether `source` is itself what is embedded."""
+
+
+class Column(NamedTuple):
+    """The column of a manifest that is embedded. Without a `name`, it is found. `entry` turns its cell into a row."""
+
+    name: str | None
+    entry: Callable[[str], InputRow]
+    is_text: bool = False
+
+    def cells(self, values: Iterable[object]) -> list[str]:
+        """A text stays as it is, and a number counts as one."""
+        if self.is_text:
+            return [str(each) if isinstance(each, str | int | float) and each == each else "" for each in values]
+        return [each.strip() if isinstance(each, str) else "" for each in values]
 
 
 class Stamp(NamedTuple):
@@ -135,6 +152,14 @@ def cell_entry(cell: str, base: Path | str, read_local: bool) -> InputRow:
     return file_entry(cell, (base if isinstance(base, Path) else Path.cwd()) / name)
 
 
+def text_entry(cell: str) -> InputRow:
+    try:
+        texts.check(cell, "The text")
+    except InferqError as error:
+        return InputRow(storable(cell[:300]), problem=(error.code, error.message))
+    return InputRow(cell, is_text=True) if cell.strip() else InputRow("", problem=("bad_input", "The row has no text."))
+
+
 def distinct(names: Iterable[str]) -> list[str]:
     """Names for passed-through columns that clash neither with each other nor with the metadata's own."""
     taken, chosen = set(OWN_COLUMNS), []
@@ -150,8 +175,8 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 def as_text(values: Iterable[object]) -> pa.Array:
-    texts = (each if each is None or isinstance(each, str) else json.dumps(each, default=str) for each in values)
-    return pa.array([each and storable(each) for each in texts], pa.string())
+    shown = (each if each is None or isinstance(each, str) else json.dumps(each, default=str) for each in values)
+    return pa.array([each and storable(each) for each in shown], pa.string())
 
 
 def join(tables: Sequence[pa.Table]) -> pa.Table:

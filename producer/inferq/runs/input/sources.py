@@ -22,6 +22,7 @@ from inferq.runs.input.rows import (
     CHUNK_BYTES,
     CHUNK_ROWS,
     Chunk,
+    Column,
     InputRow,
     Stamp,
     cell_entry,
@@ -30,9 +31,11 @@ from inferq.runs.input.rows import (
     has_image_name,
     is_url,
     object_stamp,
+    text_entry,
     unreadable,
 )
 from inferq.runs.input.s3_reader import S3Reader
+from inferq.runs.options import Options
 from inferq.settings import Settings
 from inferq.storage.layout import split_uri
 
@@ -46,13 +49,13 @@ class Sources:
     """Can be read any number of times, and gives the same rows in the same order. Reading blocks."""
 
     def __init__(
-        self, names: Sequence[str], column: str | None, out: str, settings: Settings, s3: S3Reader, read_local: bool
+        self, names: Sequence[str], options: Options, out: str, settings: Settings, s3: S3Reader, read_local: bool
     ) -> None:
         self.names = names
         self.skipped = 0
         """How many files the last reading passed over."""
         self.manifest_folders: set[str] = set()
-        self._column = column
+        self._options = options
         self._out = out
         self._settings = settings
         self._s3 = s3
@@ -74,7 +77,8 @@ class Sources:
                 )
         if next(self.chunks(), None) is None:
             passed = f" ({self.skipped:,} other files were passed over)" if self.skipped else ""
-            raise InferqError("bad_input", f"There are no images in {self.label}{passed}.")
+            wanted = "images" if self._options.text_column is None else "tables with rows"
+            raise InferqError("bad_input", f"There are no {wanted} in {self.label}{passed}.")
 
     @property
     def label(self) -> str:
@@ -85,6 +89,8 @@ class Sources:
         self.skipped, self._chunk_bytes = 0, chunk_bytes or math.inf
         found = itertools.chain.from_iterable(map(self._expand, self.names))
         for single, group in itertools.groupby(found, lambda each: isinstance(each, InputRow)):
+            if single and self._options.text_column is not None:
+                raise self._not_a_table()
             if not single:
                 yield from (each for each in group if isinstance(each, Chunk) and each.entries)
                 continue
@@ -199,11 +205,20 @@ class Sources:
         self.manifest_folders.add(storable(str(base)))
         with file:
             entry = functools.partial(cell_entry, base=base, read_local=self._read_local)
-            yield from manifests.read(name, file, self._column, entry, self._chunk_bytes)
+            of_text = self._options.text_column
+            column = Column(self._options.column, entry) if of_text is None else Column(of_text, text_entry, True)
+            yield from manifests.read(name, file, column, self._chunk_bytes)
 
     def _tar(self, name: str, stamp: Stamp, file: IO[bytes]) -> Iterator[Chunk]:
         with file:
+            if self._options.text_column is not None:
+                raise self._not_a_table()
             yield from tars.read(name, file, stamp, self._settings.max_image_bytes, self._chunk_bytes, self._skip)
+
+    def _not_a_table(self) -> InferqError:
+        return InferqError(
+            "bad_input", f"--text-column reads CSV, TSV, JSON Lines and Parquet files, and {self.label} has images."
+        )
 
     def _skip(self) -> None:
         self.skipped += 1

@@ -54,6 +54,7 @@ class Marker(Frozen):
     stamps: str | None = None
     stored_bytes: int | None = None
     journal: str | None = None
+    truncated: int | None = None
 
     @property
     def embedded(self) -> int:
@@ -85,12 +86,15 @@ class Finished(NamedTuple):
 
 
 class Counts(Frozen):
-    """`rows` is unknown until the input has been read to its end. `skipped` files are not rows."""
+    """`rows` is unknown until the input has been read to its end. `skipped` files are not rows. `truncated` texts were
+    embedded up to the model's limit.
+    """
 
     rows: int | None = None
     embedded: int = 0
     failed: int = 0
     skipped: int = 0
+    truncated: int = 0
 
 
 class Cause(Frozen):
@@ -128,6 +132,8 @@ class RunFile(Frozen):
     fingerprint: str
     output: str | None
     per_image: bool
+    prompt: str | None = None
+    """What went before each text. None in a run of images."""
     shape: tuple[int, ...] | None
     sources: str
     manifest_folders: tuple[str, ...] = ()
@@ -146,6 +152,10 @@ class RunFile(Frozen):
     @property
     def ref(self) -> str:
         return f"{self.model}:{self.version}"
+
+    @property
+    def noun(self) -> str:
+        return "image" if self.prompt is None else "text"
 
 
 async def find_run(folder: Folder) -> RunFile | None:

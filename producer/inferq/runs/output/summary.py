@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"\b(?![1-5]\d\d\b)\d[\d,.x×]*")
 
 class Tally:
     def __init__(self) -> None:
-        self.embedded = 0
+        self.embedded = self.truncated = 0
         self.failed_rows: set[int] = set()
         self.filled_parts: set[int] = set()
         self._efforts: list[Effort] = []
@@ -28,6 +28,7 @@ class Tally:
 
     def add(self, marker: Marker) -> None:
         self.embedded += marker.embedded
+        self.truncated += marker.truncated or 0
         self.failed_rows.update(each.row for each in marker.failures)
         if marker.effort.worker:
             self._efforts.append(marker.effort)
@@ -45,7 +46,7 @@ class Tally:
     def applied_to(self, run: RunFile) -> RunFile:
         common = [(self._examples[key], count) for key, count in self._counts.most_common(_CAUSES_SHOWN)]
         return run.but(
-            counts=run.counts.but(embedded=self.embedded, failed=len(self.failed_rows)),
+            counts=run.counts.but(embedded=self.embedded, failed=len(self.failed_rows), truncated=self.truncated),
             causes=tuple(
                 Cause(code=each.code, message=each.message, count=count, example=redact(each.source))
                 for each, count in common
