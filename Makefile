@@ -33,6 +33,12 @@ endif
 	$(if $(GPU),$(call environment,.venv-peers,-r ops/bench/peers-gpu.txt))
 	@touch $@
 
+# Infinity needs older libraries than the other peers do.
+.venv-infinity/.ready: ops/bench/peers-infinity.txt
+	$(PYTHON) -m venv .venv-infinity
+	.venv-infinity/bin/python -m pip install --quiet -r $<
+	@touch $@
+
 demo: .venv/.ready
 	@$(BIN)/python ops/demo.py demo
 
@@ -54,9 +60,10 @@ lint: .venv/.ready
 chaos: .venv/.ready
 	$(BIN)/pytest -s --timeout 3600 tests/faults/test_chaos.py --chaos-jobs 100000 --chaos-rows 100000 --chaos-faults 64 $(ARGS)
 
-bench: .venv/.ready .venv-peers/.ready
+bench: .venv/.ready .venv-peers/.ready .venv-infinity/.ready
 	@test -n "$(PHOTOS)" || { echo "Name a folder of JPEG photos: make bench PHOTOS=folder"; exit 2; }
-	$(BIN)/python ops/bench/run.py --photos "$(PHOTOS)" --peers .venv-peers/bin/python $(ARGS)
+	$(BIN)/python ops/bench/run.py --photos "$(PHOTOS)" --peers .venv-peers/bin/python \
+		--infinity .venv-infinity/bin/python $(ARGS)
 
 pins:
 	uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra gpu --no-annotate --no-header \

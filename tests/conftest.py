@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import graphs
+from tests.support import graphs, texts
 from tests.support.origin import Origin
 from tests.support.processes import Command
 
@@ -40,6 +40,20 @@ def stack(inferq_stack, tmp_path_factory):
     with Client(inferq_stack.settings) as client:
         graphs.add_basics(client, tmp_path_factory.mktemp("models"))
     return inferq_stack
+
+
+@pytest.fixture(scope="session")
+def text_models(stack, tmp_path_factory):
+    """Adds `words`, which embeds texts, and `judge`, a cross-encoder, to the shared stack."""
+    from inferq import Client
+
+    with Client(stack.settings) as client:
+        uploads = [
+            client.models.upload("words", texts.tiny_bert(tmp_path_factory.mktemp("words")), precision="fp32"),
+            client.models.upload("judge", texts.tiny_bert(tmp_path_factory.mktemp("judge"), reranks=True)),
+        ]
+        for job in uploads:
+            job.result(120)
 
 
 @pytest.fixture

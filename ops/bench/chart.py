@@ -10,7 +10,7 @@ LEFT, SCALE, STEP, LONGEST = 470, 80, 26, 3.5
 rows = [
     row for row in map(json.loads, Path(sys.argv[1]).read_text().splitlines()) if row.get("unit", "").endswith("/s")
 ]
-peers = ("Daft", "fastembed", "Celery", "LitServe", "mosec")
+peers = ("Daft", "fastembed", "Celery", "Infinity", "LitServe", "mosec")
 rows = [row for row in rows if row["target"] and any(name in (row["peer"] or "") for name in peers)]
 height = STEP * (len(rows) + 2)
 print(f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {height}" font-family="sans-serif" font-size="12">')

@@ -70,7 +70,7 @@ class Contender:
         return sum(sum(each.cpu_times()[:2]) for each in (self.process, *self.process.children(recursive=True)))
 
 
-def _until(attempt: Callable[[], object]) -> object:
+def until(attempt: Callable[[], object]) -> object:
     deadline = time.monotonic() + 90
     while time.monotonic() < deadline:
         with contextlib.suppress(ConnectionError):
@@ -80,24 +80,26 @@ def _until(attempt: Callable[[], object]) -> object:
     raise TimeoutError("A server did not get ready. Its output above may say why.")
 
 
-def _start(exits: contextlib.ExitStack, command: list[object], env: dict[str, str]) -> psutil.Process:
+def start(exits: contextlib.ExitStack, command: list[object], env: dict[str, str], **options) -> psutil.Process:
     folder = exits.enter_context(tempfile.TemporaryDirectory())  # for the sockets that the peers leave behind
     env = env | {"TMPDIR": folder, "DO_NOT_TRACK": "1"}
-    process = psutil.Popen(list(map(str, command)), env=env, stdout=subprocess.DEVNULL, start_new_session=True)
+    process = psutil.Popen(
+        list(map(str, command)), env=env, stdout=subprocess.DEVNULL, start_new_session=True, **options
+    )
     exits.callback(process.wait)
     exits.callback(os.killpg, process.pid, signal.SIGKILL)
     return process
 
 
-def _gateway(exits: contextlib.ExitStack, settings: Settings) -> list[Contender]:
+def our_gateway(exits: contextlib.ExitStack, settings: Settings) -> list[Contender]:
     port, grpc_port = free_port(), free_port()
     command = [sys.executable, "-m", "inferq_gateway", "--port", port, "--grpc-port", grpc_port]
-    process = _start(exits, command, settings.environment())
+    process = start(exits, command, settings.environment())
     about = [{"name": name, "datatype": "FP32", "shape": [1, 16]} for name in INPUTS]
     body = json.dumps({"inputs": [each | {"data": INPUTS[each["name"]].tolist()} for each in about]}).encode()
     raw = [each.tobytes() for each in INPUTS.values()]
     message = service_pb2.ModelInferRequest(model_name=MODEL, inputs=about, raw_input_contents=raw).SerializeToString()
-    _until(lambda: socket.create_connection(("127.0.0.1", port)).close() or True)
+    until(lambda: socket.create_connection(("127.0.0.1", port)).close() or True)
     return [
         Contender("inferq", "http", "", Http(port, f"/v2/models/{MODEL}/infer", body, settings.token), process),
         Contender("inferq", "grpc", "", Grpc(grpc_port, message, settings.token), process),
@@ -106,7 +108,7 @@ def _gateway(exits: contextlib.ExitStack, settings: Settings) -> list[Contender]
 
 def _peer(exits: contextlib.ExitStack, python: Path, name: str, tuning: tuple[int, ...]) -> Contender:
     port = free_port()
-    process = _start(exits, [python, Path(__file__).with_name(f"gateway_{name}.py"), port, *tuning], dict(os.environ))
+    process = start(exits, [python, Path(__file__).with_name(f"gateway_{name}.py"), port, *tuning], dict(os.environ))
     body = json.dumps({name: array.tolist() for name, array in INPUTS.items()}).encode()
     label = f"batch {tuning[0]}, wait {tuning[1]} ms" + ", fast_queue" * any(tuning[2:])
     return _checked(Contender(name, "http", label, Http(port, "/inference", body, "unused"), process))
@@ -114,7 +116,7 @@ def _peer(exits: contextlib.ExitStack, python: Path, name: str, tuning: tuple[in
 
 def _checked(contender: Contender) -> Contender:
     with contender.awake():
-        reply = _until(lambda: once(contender.target))
+        reply = until(lambda: once(contender.target))
     if contender.protocol == "grpc":
         given = np.frombuffer(service_pb2.ModelInferResponse.FromString(reply).raw_output_contents[0], np.float32)
     else:
@@ -141,16 +143,16 @@ def _waiting(settings: Settings) -> dict:
     pool, store = f"bench-{secrets.token_hex(4)}", redis.Redis.from_url(settings.redis_url, protocol=2)
     with contextlib.ExitStack() as exits:
         exits.callback(store.delete, keys.QUEUE + pool)
-        gateway = _gateway(exits, settings.model_copy(update={"pool": pool}))[0]
+        gateway = our_gateway(exits, settings.model_copy(update={"pool": pool}))[0]
         process, others = gateway.process, store.zcard(keys.OPEN)
         threads = process.num_threads()
         with contextlib.ExitStack() as callers:
             for _ in range(WAITERS):
                 caller = callers.enter_context(socket.create_connection(("127.0.0.1", gateway.target.port)))
                 caller.sendall(gateway.target.request())
-            _until(lambda: store.zcard(keys.OPEN) >= others + WAITERS)
+            until(lambda: store.zcard(keys.OPEN) >= others + WAITERS)
             found = {"threads": process.num_threads(), "memory_mb": round(process.memory_info().rss / 1e6)}
-        _until(lambda: store.zcard(keys.OPEN) <= others)
+        until(lambda: store.zcard(keys.OPEN) <= others)
     return {"case": "waiting", "system": "inferq", "clients": WAITERS, "threads_before": threads, **found}
 
 
@@ -158,7 +160,7 @@ def gateway(rig):
     settings = rig.stack.settings.model_copy(update={"token": secrets.token_hex(16)})
     rig.model(MODEL)
     with contextlib.ExitStack() as exits:
-        ours = list(map(_checked, _gateway(exits, settings)))
+        ours = list(map(_checked, our_gateway(exits, settings)))
         peers = [[_peer(exits, rig.peers, name, each) for each in PEERS[name]] for name in PEERS]
         one, many = (_race(ours, peers, clients, rig.rounds) for clients in CLIENTS)
     for protocol, alone, crowd in zip(("HTTP", "gRPC"), one, many, strict=False):

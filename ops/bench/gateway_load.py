@@ -1,7 +1,8 @@
-"""Callers that each send the same request again as soon as they have its answer."""
+"""Callers that each send another request as soon as they have its answer."""
 
 import asyncio
 import contextlib
+import itertools
 import re
 import statistics
 import time
@@ -26,13 +27,16 @@ class Http:
         head = f"POST {self.path} HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {self.token}\r\n"
         return f"{head}Content-Type: application/json\r\nContent-Length: {len(self.body)}\r\n\r\n".encode() + self.body
 
+    def requests(self) -> list[bytes]:
+        return [self.request()]
+
     @contextlib.asynccontextmanager
     async def callers(self, count: int):
-        request = self.request()
+        requests = itertools.cycle(self.requests())
 
         def caller(reader, writer):
             async def call() -> bytes:
-                writer.write(request)
+                writer.write(next(requests))
                 head = await reader.readuntil(b"\r\n\r\n")
                 body = await reader.readexactly(int(_LENGTH.search(head)[1]))
                 if not head.startswith(b"HTTP/1.1 200"):

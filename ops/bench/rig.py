@@ -19,6 +19,7 @@ import psutil
 from PIL import Image
 
 from inferq import Client
+from inferq.specs import DEFAULT_SOURCES
 from inferq_ops.stack import LocalStack
 from inferq_ops.stack.services import answers, free_port
 from inferq_worker.host import assignments
@@ -132,8 +133,9 @@ class Rig(contextlib.ExitStack):
             onnx.save(graph, self.folder / f"{name}.onnx")
             self.q.models.upload(name, self.folder / f"{name}.onnx", **options).result()
         else:
-            precision = name.removeprefix("dinov2-small").strip("-") or None
-            self.q.models.upload(name, "hf:facebook/dinov2-small", precision=precision).result()
+            base = next(each for each in DEFAULT_SOURCES if name.startswith(each))
+            precision = name.removeprefix(base).strip("-") or None
+            self.q.models.upload(name, DEFAULT_SOURCES[base], precision=precision).result()
         return self.q.models.download(name, self.folder / "models", extract=True) / "1" / "model.onnx"
 
     def urls(self, count, kind="photos"):
@@ -162,10 +164,10 @@ class Rig(contextlib.ExitStack):
         with urllib.request.urlopen(f"{self.origin}/count") as answer:
             return int(answer.read())
 
-    def embed(self, source, model, out=None):
+    def embed(self, source, model, out=None, options=()):
         """Runs `inferq embed`. Answers rows a second, from the run's start to its end."""
         self.model(model)
-        command = [INFERQ, "embed", source, "-m", model, "-o", out or self.out(), "--json"]
+        command = [INFERQ, "embed", source, "-m", model, "-o", out or self.out(), "--json", *options]
         done = subprocess.run(command, env=self.env, capture_output=True, text=True)
         assert done.returncode in (0, 3), done.stderr
         self.last_run = run = json.loads(done.stdout)

@@ -12,6 +12,7 @@ import interfaces
 import pipelines
 import soak
 import tensors
+import texts
 from rig import Rig
 
 BENCHMARKS = {
@@ -20,6 +21,7 @@ BENCHMARKS = {
         *(images.urls, images.stages, images.folder, images.large, images.jobs, images.dinov2, images.scaling),
         *(images.cold_start, tensors.tiny, tensors.durability, tensors.upload),
         *(bulk.long_lists, bulk.slow_network, bulk.sharing, bulk.resume, soak.soak, soak.records),
+        *(texts.text_bulk, texts.text_calls),
         *(gateway.gateway, pipelines.pipelines, interfaces.interfaces, interfaces.million, gpu.gpu),
     )
 }
@@ -41,12 +43,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
     parser.add_argument("--peers", type=Path, required=True, help="the Python that has peers.txt installed")
+    parser.add_argument("--infinity", type=Path, help="the Python that has peers-infinity.txt installed")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     parser.add_argument("--json", type=Path, help="add each result to this file, as a line of JSON")
     options = parser.parse_args()
     print("| Work | inferq | Beside | Ratio | Target |\n|---|---|---|---|---|")
     with Rig(options.photos, options.peers.absolute(), options.rounds) as rig:
+        rig.infinity = options.infinity and options.infinity.absolute()
         for name in options.only:
             for row in BENCHMARKS[name](rig):
                 print(line(row), flush=True)

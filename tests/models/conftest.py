@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 
 from inferq.errors import InferqError
@@ -53,3 +55,17 @@ def from_hub(upload):
             raise
 
     return run
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch", reason="needs the export extra")
+    importlib.import_module("inferq_models.export")
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield torch
+
+
+@pytest.fixture
+def transformers(torch):
+    return pytest.importorskip("transformers", reason="needs the export extra")

@@ -23,6 +23,7 @@ from inferq_models.runtime import fp16, fusion
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.pooling import extract
 from inferq_models.runtime.runner import OnnxRunner
+from inferq_models.text.tokens import Tokeniser
 
 DOUBLE = "(float[N,4] x) => (float[N,4] y) { y = Add(x, x) }"
 MEAN_COLOUR = "(float[N,3,8,8] x) => (float[N,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"
@@ -95,6 +96,15 @@ def embedder(prepared, output=None, loaded=None):
         return extract(spec, output, loaded.run(inputs, [output])[output])
 
     return embed
+
+
+def text_outputs(prepared, texts, prompt="", query=None):
+    """What the half that takes text gives for these in one padded batch."""
+    spec = prepared.spec.text_half(reranks=query is not None)
+    folder = prepared.folder / ("text" if prepared.spec.tower else "")
+    tokeniser = Tokeniser(folder / "tokenizer.json", spec.text)
+    tokens = tokeniser.texts(texts, prompt) if query is None else tokeniser.pairs(query, texts)
+    return OnnxRunner(spec, folder, Device()).run(tokeniser.feed(tokens, spec.inputs), [])[spec.text.output]
 
 
 def cosine(one, other):

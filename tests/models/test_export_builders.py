@@ -11,23 +11,10 @@ from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels
 from tests.models.kit import embedder, encode, photo, runner, write
 
-pytestmark = pytest.mark.export
+pytestmark = [pytest.mark.export, pytest.mark.usefixtures("torch")]
 
 TOWER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "image_size": 40, "patch_size": 8}
 MLP = {**TOWER, "intermediate_size": 48}
-
-
-@pytest.fixture(autouse=True)
-def torch():
-    torch = pytest.importorskip("torch", reason="needs the export extra")
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield torch
-
-
-@pytest.fixture
-def transformers():
-    return pytest.importorskip("transformers", reason="needs the export extra")
 
 
 def saved(model, folder, steps):
@@ -46,6 +33,10 @@ def saved(model, folder, steps):
         ("ViTForImageClassification", MLP, (40, 40), "logits"),
         ("Dinov2Model", TOWER, (24, 59), "pooler_output"),
         ("Dinov2Model", {**TOWER, "use_swiglu_ffn": True}, (40, 40), "pooler_output"),
+        ("Dinov2ForImageClassification", TOWER, (40, 40), "logits"),
+        ("SiglipVisionModel", MLP, (40, 40), "pooler_output"),
+        ("SiglipForImageClassification", {"vision_config": MLP}, (40, 40), "logits"),
+        ("CLIPForImageClassification", {"vision_config": MLP}, (40, 40), "logits"),
         ("Dinov2WithRegistersModel", TOWER, (24, 56), "pooler_output"),
         ("CLIPVisionModel", MLP, (40, 40), "pooler_output"),
         ("CLIPVisionModelWithProjection", MLP, (40, 40), "image_embeds"),

@@ -7,17 +7,10 @@ from inferq_models.images.feed import feed
 from inferq_models.images.pixels import to_pixels
 from tests.models.kit import encode, photo, runner
 
-pytestmark = [pytest.mark.export, pytest.mark.filterwarnings("ignore:`torch.jit")]
+pytestmark = [pytest.mark.export, pytest.mark.usefixtures("torch"), pytest.mark.filterwarnings("ignore:`torch.jit")]
 
 X = np.linspace(-1, 1, 12, dtype="f").reshape(3, 4)
 EXAMPLE = {"example_inputs": {"input": X[:1]}}
-
-
-@pytest.fixture(autouse=True)
-def torch():
-    torch = pytest.importorskip("torch", reason="needs the export extra")
-    torch.manual_seed(0)
-    return torch
 
 
 @pytest.fixture
@@ -66,6 +59,22 @@ def test_a_conversion_that_gives_other_results_is_refused(refusal, tmp_path, tor
 
     torch.export.save(torch.export.export(Noisy(), (torch.ones(2, 4),)), tmp_path / "net.pt2")
     assert "differs from torch's" in refusal(tmp_path / "net.pt2")
+
+
+def test_an_inner_value_may_be_called_embedding(upload, tmp_path, torch):
+    class Words(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(5, 3)
+
+        def forward(self, input):
+            return {"embedding": self.table(input).mean(1)}
+
+    model, ids = Words().eval(), torch.tensor([[0, 1], [1, 1]])
+    torch.export.save(torch.export.export(model, (ids,)), tmp_path / "words.pt2")
+    (prepared,) = upload(tmp_path / "words.pt2", normalize=True)
+    expected = torch.nn.functional.normalize(model(ids)["embedding"])
+    np.testing.assert_allclose(runner(prepared).run({"input": ids.numpy()}, ())["embedding"], expected, atol=1e-6)
 
 
 def test_resnet(from_hub):

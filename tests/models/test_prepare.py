@@ -14,6 +14,7 @@ from PIL import Image
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
 from inferq_models.formats import weights
+from inferq_models.runtime.ort import ort
 from inferq_models.upload.gather import localise
 from tests.models import kit
 from tests.models.kit import DOUBLE, EIGHT_PIXELS, MEAN_COLOUR, embedder, encode, model, runner
@@ -230,3 +231,11 @@ def test_a_folder_that_cannot_be_built_says_why(refusal, tmp_path):
 def test_only_the_needed_files_of_a_folder_are_staged(tmp_path):
     kit.write(kit.tiny_vit(tmp_path), {"pytorch_model.bin": "", "README.md": "", "onnx/model.onnx": ""})
     assert set(localise(tmp_path, tmp_path)) == {"config.json", "preprocessor_config.json", "model.safetensors"}
+
+
+def test_a_file_in_the_ort_format_is_refused_by_name(refusal, tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "mobile.ort")
+    options.log_severity_level = 3
+    ort.InferenceSession(model(DOUBLE).SerializeToString(), options, providers=["CPUExecutionProvider"])
+    assert "ORT format" in refusal(tmp_path / "mobile.ort")

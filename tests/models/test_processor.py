@@ -22,6 +22,7 @@ def kind(name, **settings):
         (kind("ConvNext"), (384, 384), (384, 384)),
         (kind("Detr"), (800, 1066), None),
         (kind("Detr", size=800, max_size=1000), (750, 1000), None),
+        (kind("Siglip", size=224), (224, 298), None),
         (kind("Sam"), (768, 1024), (1024, 1024)),
     ],
 )

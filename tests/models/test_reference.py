@@ -76,7 +76,7 @@ def test_segment_anything_matches_and_a_click_finds_a_shape(shared, from_hub, tm
 def test_a_repository_with_its_own_onnx_file(from_hub):
     (text,) = from_hub("Xenova/all-MiniLM-L6-v2", max_batch=8, pooling="mean")
     assert [each.name for each in text.spec.inputs] == ["input_ids", "attention_mask", "token_type_ids"]
-    assert (text.spec.max_batch, text.spec.embedding, text.spec.outputs[-1].shape) == (8, None, (-1, 384))
+    assert (text.spec.max_batch, text.spec.embedding_shape(), text.spec.outputs[-1].shape) == (8, (384,), (-1, 384))
 
 
 def test_twins(shared, embed):

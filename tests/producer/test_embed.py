@@ -173,8 +173,9 @@ def test_a_list_that_cannot_be_submitted_whole_leaves_no_jobs(q, origin, tmp_pat
 
 def test_waiting_times_out_and_cancelling_ends_the_job(either, origin):
     job = either.embed(origin.silent(), "light")
+    until(lambda: origin.requests)
     with pytest.raises(WaitTimeout, match="still running"):
-        job.result(0.5)
+        job.result(0.05)
     with pytest.raises(TimeoutError):
         list(either.as_completed([job], 0.05))
     with pytest.raises(InferqError, match="has not ended"):

@@ -26,7 +26,19 @@ CUDA_KERNELS = {
     *("Add", "Cast", "Concat", "Conv", "ConvTranspose", "Cos", "Div", "Equal", "LayerNormalization", "MatMul", "Max"),
     *("Mul", "Pad", "ReduceMax", "Relu", "Reshape", "Resize", "Sin", "Slice", "Softmax", "Split", "Sub", "Transpose"),
     *("Identity", "Unsqueeze", "FastGelu", "Gelu", "MultiHeadAttention", "QuickGelu"),
-    *("BiasGelu", "SkipLayerNormalization"),
+    *(
+        "BiasGelu",
+        "SkipLayerNormalization",
+        "ArgMax",
+        "CumSum",
+        "Expand",
+        "Gather",
+        "Not",
+        "Range",
+        "ReduceMean",
+        "Shape",
+        "Tanh",
+    ),
 }
 
 

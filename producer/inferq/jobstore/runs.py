@@ -33,6 +33,7 @@ class Progress:
     planned: bool
     embedded: int
     failed: int
+    truncated: int
     resumed: int
     saved: int
     started_at: float
@@ -106,7 +107,7 @@ class RunStore:
             finished_at=float(fields.get("finished_at", 0)) or None,
             error=InferqError(fields["code"], fields["message"]) if "code" in fields else None,
             **{name: fields[name] for name in ("attempt", "state", "out", "model", "pool")},
-            **{name: int(fields.get(name, 0)) for name in ("rows", "embedded", "failed", "resumed")},  # type: ignore[arg-type]
+            **{name: int(fields.get(name, 0)) for name in ("rows", "embedded", "failed", "truncated", "resumed")},  # type: ignore[arg-type]
         )
 
     async def finished_parts(self, run: str, start: int) -> list[int]:

@@ -98,7 +98,7 @@ class Attempt:
             await write_marker(self._folder, marker)
         self.run = self.run.but(state="running")
         await write_run(self._folder, self.run)
-        await self._announce(0, 0, 0)
+        await self._announce()
         # Only now that the last attempt is withdrawn can no more of its parts appear.
         async with self._deployment.runs.attending(self.run.id, self.id):
             if self._mirror:
@@ -111,7 +111,7 @@ class Attempt:
             return
         async with self._deployment.runs.attending(self.run.id, self.id):
             damaged = await inventory.damaged(self._folder, self._finished)
-        embedded = failed = reused = 0
+        embedded = failed = reused = truncated = 0
         for part, each in self._finished.items():
             if part in damaged or (part, each.written) in self._retried:
                 continue
@@ -120,9 +120,10 @@ class Attempt:
             else:
                 self._kept.add(part)
                 embedded, failed = embedded + each.embedded, failed + len(each.failed)
-        await self._announce(embedded, failed, embedded + failed + reused)
+                truncated += each.truncated
+        await self._announce(embedded=embedded, failed=failed, truncated=truncated, resumed=embedded + failed + reused)
 
-    async def _announce(self, embedded: int, failed: int, resumed: int) -> None:
+    async def _announce(self, **counts: int) -> None:
         await self._deployment.runs.start(
             self.run.id,
             self.id,
@@ -130,9 +131,7 @@ class Attempt:
             model=self.run.ref,
             pool=self._deployment.pool_for(self._spec),
             rows=self.run.counts.rows or 0,
-            embedded=embedded,
-            failed=failed,
-            resumed=resumed,
+            **counts,
         )
 
     async def _check_writable(self) -> None:

@@ -51,7 +51,7 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
         outcomes = await rows.embed(earlier, pack.fileno() if pack else -1)
     async with rows.saved_if_stopped():
         marker = await _write(out, request, part, shard, outcomes, rows)
-        counts = {"embedded": marker.embedded, "failed": len(marker.failures)}
+        counts = {"embedded": marker.embedded, "failed": len(marker.failures), "truncated": marker.truncated or 0}
         done = await context.runs.step("done", request.run, request.attempt, lease=delivery.lease, part=part, **counts)
     context.backlog.set_unsaved(delivery.load, 0)
     if done:

@@ -41,6 +41,7 @@ elseif a.step == 'done' then
   call('HDEL', key, 'saved:' .. a.part)
   call('HINCRBY', key, 'embedded', a.embedded)
   call('HINCRBY', key, 'failed', a.failed)
+  call('HINCRBY', key, 'truncated', a.truncated)
   call('RPUSH', FINISHED .. a.run, a.part)
   close_run_if_done(a.run)
 end

@@ -72,12 +72,14 @@ class Finished(NamedTuple):
     stamps: str | None = None
     stored_bytes: int | None = None
     written: float = 0
+    truncated: int = 0
 
     @classmethod
     def of(cls, marker: Marker) -> Self:
         failed, written = tuple(each.row for each in marker.failures), marker.effort.finished
+        files = marker.stamps, marker.stored_bytes
         return cls(
-            marker.first, marker.rows, marker.digest, marker.sizes, failed, marker.stamps, marker.stored_bytes, written
+            marker.first, marker.rows, marker.digest, marker.sizes, failed, *files, written, marker.truncated or 0
         )
 
     @property
