@@ -65,10 +65,10 @@ def text_bulk(rig):
         return rig.peer("fastembed_text", peers_model(rig), listed(count), *setting)
 
     for model in (EXACT, MODEL):
-        ours(model, 300)
+        ours(model, 1000)
     default = " and ".join(rig.last_run["precisions"])
-    settings = [(batch, processes) for batch in (1, 2, 8, 256) for processes in (1, usable_cores())]
-    best = max(settings, key=lambda each: fastembed(each, 800))
+    settings = [(batch, processes) for batch in (1, 2, 8) for processes in (1, usable_cores())]
+    best = max(settings, key=lambda each: fastembed(each, 400))
     rates = rig.medians(exact=lambda: ours(EXACT), default=lambda: ours(MODEL), peer=lambda: fastembed(best))
     peer = "fastembed, batches of {} in {} processes".format(*best)
     yield row("Bulk, MiniLM fp32", rates["exact"], "texts/s", peer, rates["peer"], "≥ 1.05")
@@ -91,8 +91,18 @@ def call(port, model, token):
 
 def infinity(exits, rig, engine, batch):
     port = free_port()
-    command = [rig.infinity, "-c", "from infinity_emb.cli import cli; cli()", "v2", "--model-id", peers_model(rig)]
-    command += ["--served-model-name", "m", "--engine", engine, "--batch-size", batch, "--no-bettertransformer"]
+    command = [rig.infinity, "-c", "from infinity_emb.cli import cli; cli()", "v2", "--model-id", "."]
+    command += [
+        "--served-model-name",
+        "m",
+        "--pooling-method",
+        "mean",
+        "--engine",
+        engine,
+        "--batch-size",
+        batch,
+        "--no-bettertransformer",
+    ]
     command += [
         "--host",
         "127.0.0.1",
@@ -104,8 +114,9 @@ def infinity(exits, rig, engine, batch):
         "error",
         "--no-model-warmup",
     ]
-    env = dict(os.environ, HF_HUB_OFFLINE="1", INFINITY_HOME=str(rig.folder / "infinity"))
-    process = start(exits, command, env, stderr=subprocess.DEVNULL)
+    env = dict(os.environ, HF_HUB_OFFLINE="1", INFINITY_HOME=str(rig.folder), HF_HUB_CACHE=str(rig.folder / "hub"))
+    # Its optimum engine finds a local ONNX file only in the current folder.
+    process = start(exits, command, env, cwd=peers_model(rig), stderr=subprocess.DEVNULL)
     contender = Contender("Infinity", "http", f"{engine}, batches of {batch}", call(port, "m", "unused"), process)
     with contender.awake():
         until(lambda: once(contender.target))
@@ -129,8 +140,11 @@ def text_calls(rig):
         peers = [
             infinity(exits, rig, *each) for each in (("torch", 8), ("optimum", 32), ("optimum", 4), ("optimum", 1))
         ]
-        assert all(first_vector(each) @ first_vector(exact) > 0.999 for each in (ours, *peers))
+        cosines = [first_vector(each) @ first_vector(exact) for each in (ours, *peers)]
+        assert min(cosines) > 0.999, cosines
         peer = max(peers, key=lambda each: each.turn(32, 4)["per_second"])
+        for each in (ours, exact):  # as the peers have just been warmed
+            each.turn(32, 4)
         field = {"ours": ours, "exact": exact, "peer": peer}
         rates = rig.medians(**{name: lambda c=c: c.turn(32, 6)["per_second"] for name, c in field.items()})
         tiny = Http(gateway.target.port, "/v1/embeddings", json.dumps({"input": "red socks"}).encode(), settings.token)

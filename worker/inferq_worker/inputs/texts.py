@@ -69,6 +69,7 @@ class _ByLength(Collator):
 
 # On a CPU padding costs as much as text, and a batch only has to be worth one pass over the weights.
 _ON_CPU, _ON_ACCELERATOR = _ByLength(512, 4), _ByLength(16_384, 32)
+_LONE_ON_CPU = _ByLength(512, 16)  # Few jobs wait at a time, so their texts seldom have one length.
 
 
 def _encode(model: LoadedModel, value: TextInput) -> list[Tokens]:
@@ -109,7 +110,8 @@ class Texts(InputKind[Sequence[Tokens], Array]):
     async def run(self, item: Item, model: LoadedModel, value: Sequence[Tokens], outputs: Sequence[str]) -> Tensors:
         assert model.tokeniser
         spec, feed, (output,) = model.spec, model.tokeniser.feed, outputs
-        collator = _ON_ACCELERATOR if model.on_accelerator else _ON_CPU
+        is_lone = len(value) == 1 and item.delivery.lane is Lane.JOBS
+        collator = _ON_ACCELERATOR if model.on_accelerator else _LONE_ON_CPU if is_lone else _ON_CPU
         run = functools.partial(model.run, item, outputs=outputs, collator=collator)
         self.cost = model.cost * max(len(value) - 1, 0)
         if len(value) == 1:
