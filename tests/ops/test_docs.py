@@ -16,6 +16,7 @@ import pytest
 from inferq import Settings
 from inferq.errors import Code
 from inferq_ops.stack import LocalStack
+from tests.gateway.serving import TOKEN, Gateway
 from tests.support import graphs
 from tests.support.pictures import picture
 from tests.support.processes import Command
@@ -133,3 +134,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
+
+
+@pytest.mark.slow
+def test_the_page_on_text(stack, cli, tmp_path):
+    (tmp_path / "rows.csv").write_text("sku,title\n1,red scarf\n")
+    cli(*shlex.split(blocks("docs/text.md", "sh")[0])[1:], cwd=tmp_path)
+    assert np.load(tmp_path / "titles/embeddings/part-000000.npy").shape == (1, 384)
+    checks = "assert scores[0] > scores[1] and vectors[0] @ reply.data[0].embedding > 0.999"
+    with Gateway(stack) as gateway:
+        env = cli.env | {"INFERQ_GATEWAY_URL": gateway.url, "INFERQ_TOKEN": TOKEN}
+        subprocess.run(
+            [sys.executable, "-c", "\n".join([*blocks("docs/text.md", "python"), checks])], env=env, check=True
+        )
