@@ -2,11 +2,14 @@
 
 from inferq.runs.input.rows import join
 from inferq.runs.input.sources import Sources
+from inferq.runs.options import Options
 from inferq.settings import Settings
 
 
 def sources(*names, column=None, out="/nowhere", read_local=True, **settings):
-    return Sources([str(name) for name in names], column, str(out), Settings(**settings), None, read_local)
+    return Sources(
+        [str(name) for name in names], Options(column=column), str(out), Settings(**settings), None, read_local
+    )
 
 
 def entries(*names, **options):

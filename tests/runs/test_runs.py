@@ -59,7 +59,13 @@ def test_local_files_and_tars_reach_workers_that_may_not_read_them(q, tmp_path, 
     tar = write_tar(tmp_path / "x.tar", {"0.png": picture(3), "0.txt": b"three", "1.png": picture(4)})
     q.bulk([tmp_path / "in", tar], out, model="light").wait(30)
     assert check(out, [1, None, 2, 3, 4])["txt"].to_pylist() == [None, None, "three", None]
-    assert json.loads((out / "run.json").read_text())["counts"] == {"rows": 5, "embedded": 4, "failed": 1, "skipped": 1}
+    assert json.loads((out / "run.json").read_text())["counts"] == {
+        "rows": 5,
+        "embedded": 4,
+        "failed": 1,
+        "skipped": 1,
+        "truncated": 0,
+    }
 
 
 def test_manifests_in_s3_and_an_output_there(q, stack, origin, tmp_path, s3_out, check):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from inferq.display import printable
 from inferq.errors import InferqError
-from inferq.runs.input.rows import looks_like_location
+from inferq.runs.input.rows import Column, looks_like_location
 
 _USUAL_NAME = re.compile(r"(image|img|photo|picture|file)?[ _-]?(url|uri|link|path|name|file|src|location|source)?s?")
 
@@ -22,9 +22,9 @@ def holding_locations(samples: Sequence[Sequence[str]]) -> list[int]:
     return [index for index in some if 2 * hits[index] >= sum(map(bool, samples[index]))] or some
 
 
-def choose(manifest: str, names: Sequence[str], samples: Sequence[Sequence[str]], wanted: str | None) -> int:
-    """The index of the column named `wanted`, or of the only one that fits. `samples` has each one's first cells."""
-    if wanted is not None:
+def choose(manifest: str, names: Sequence[str], samples: Sequence[Sequence[str]], column: Column) -> int:
+    """The index of the column with that name, or of the only one that fits. `samples` has each one's first cells."""
+    if (wanted := column.name) is not None:
         fitting = [index for index, name in enumerate(names) if name == wanted] or [
             index for index, name in enumerate(names) if name.strip().casefold() == wanted.strip().casefold()
         ]
@@ -38,7 +38,8 @@ def choose(manifest: str, names: Sequence[str], samples: Sequence[Sequence[str]]
     if len(fitting) == 1:
         return fitting[0]
     raise InferqError(
-        "bad_input", f"{printable(manifest, 300)} {problem}. Its columns are {_listed(names)}; name one with --column."
+        "bad_input",
+        f"{printable(manifest, 300)} {problem}. Its columns are {_listed(names)}; name one with {column.option}.",
     )
 
 

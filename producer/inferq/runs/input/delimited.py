@@ -55,7 +55,7 @@ def read(name: str, lines: Iterator[str], table: bool, column: Column) -> Iterat
         width = len(header)
     kept = [index for index in range(width) if _cell(header, index) or any(_column(sample, index))]
     names = [_cell(header, index) or f"column{number}" for number, index in enumerate(kept, 1)]
-    chosen = columns.choose(name, names, [_column(sample, index) for index in kept], wanted)
+    chosen = columns.choose(name, names, [_column(sample, index) for index in kept], column)
     del names[chosen]
     image, names = kept.pop(chosen), distinct(names)
     unused = set(range(width)) - {image, *kept}

@@ -73,7 +73,7 @@ def _parquet(name: str, file: IO[bytes], column: Column) -> Iterator[Chunk]:
         table = pa.Table.from_batches(some).combine_chunks()
         if image is None:
             image = columns.choose(
-                name, table.column_names, [column.cells(each.to_pylist()) for each in table.columns], column.name
+                name, table.column_names, [column.cells(each.to_pylist()) for each in table.columns], column
             )
         others = table.remove_column(image)
         others = others.rename_columns(distinct(others.column_names)).replace_schema_metadata()
@@ -98,7 +98,7 @@ def _json_lines(name: str, lines: Iterator[str], column: Column, most_bytes: flo
             if 2 * batch.count(None) > len(batch):
                 raise unreadable(name, "it is not JSON Lines, which has one object on each line")
             samples = [column.cells([each.get(key) for each in objects]) for key in keys]
-            image = list(keys)[columns.choose(name, list(keys), samples, column.name)]
+            image = list(keys)[columns.choose(name, list(keys), samples, column)]
         others = [key for key in keys if key != image]
         arrays = [_json_column([each.get(key) for each in objects]) for key in others]
         cells = column.cells([each.get(image) for each in objects])

@@ -55,6 +55,10 @@ class Column(NamedTuple):
     entry: Callable[[str], InputRow]
     is_text: bool = False
 
+    @property
+    def option(self) -> str:
+        return "--text-column" if self.is_text else "--column"
+
     def cells(self, values: Iterable[object]) -> list[str]:
         """A text stays as it is, and a number counts as one."""
         if self.is_text:
