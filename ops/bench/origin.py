@@ -1,7 +1,8 @@
 """Serves a folder's photos from memory, cheaply enough not to be what is measured.
 
 /SET/N is photo N of a set, with N after its end, so that no two URLs have the same bytes. /slow/SET/N answers
-after 100 ms, /dead/N is a 404, and /count tells how many photos have been served.
+after 100 ms, /dead/N is a 404, and /count tells how many photos have been served. A photo never changes, so
+a conditional request gets 304.
 """
 
 import asyncio
@@ -23,7 +24,9 @@ class Server(asyncio.Protocol):
         *requests, self.pending = (self.pending + data).split(b"\r\n\r\n")
         for request in requests:
             path = request.split(b" ", 2)[1].decode().strip("/").split("/")
-            if path[0] == "slow":
+            if b"If-None-Match" in request:
+                self.transport.write(b"HTTP/1.1 304 Not Modified\r\n\r\n")
+            elif path[0] == "slow":
                 asyncio.get_running_loop().call_later(0.1, self.answer, path[1:])
             else:
                 self.answer(path)
@@ -37,7 +40,7 @@ class Server(asyncio.Protocol):
             Server.served += 1
         if not self.transport.is_closing():
             self.transport.writelines(
-                [b"HTTP/1.1 %s\r\nContent-Length: %d\r\n\r\n" % (status, sum(map(len, body))), *body]
+                [b'HTTP/1.1 %s\r\nETag: "1"\r\nContent-Length: %d\r\n\r\n' % (status, sum(map(len, body))), *body]
             )
 
 

@@ -13,6 +13,7 @@ import pipelines
 import soak
 import tensors
 import texts
+import updates
 from rig import Rig
 
 BENCHMARKS = {
@@ -21,6 +22,7 @@ BENCHMARKS = {
         *(images.urls, images.stages, images.folder, images.large, images.jobs, images.dinov2, images.scaling),
         *(images.cold_start, tensors.tiny, tensors.durability, tensors.upload),
         *(bulk.long_lists, bulk.slow_network, bulk.sharing, bulk.resume, soak.soak, soak.records),
+        *(updates.update, updates.update_scale, updates.two_models, updates.search),
         *(texts.text_bulk, texts.text_calls),
         *(gateway.gateway, pipelines.pipelines, interfaces.interfaces, interfaces.million, gpu.gpu),
     )
@@ -45,11 +47,13 @@ def main():
     parser.add_argument("--peers", type=Path, required=True, help="the Python that has peers.txt installed")
     parser.add_argument("--infinity", type=Path, help="the Python that has peers-infinity.txt installed")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--update-rows", type=int, default=1_000_000)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     parser.add_argument("--json", type=Path, help="add each result to this file, as a line of JSON")
     options = parser.parse_args()
     print("| Work | inferq | Beside | Ratio | Target |\n|---|---|---|---|---|")
     with Rig(options.photos, options.peers.absolute(), options.rounds) as rig:
+        rig.update_rows = options.update_rows
         rig.infinity = options.infinity and options.infinity.absolute()
         for name in options.only:
             for row in BENCHMARKS[name](rig):

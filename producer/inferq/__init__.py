@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from inferq.records import JobStatus as JobStatus
     from inferq.runs.api import AsyncRun as AsyncRun
     from inferq.runs.api import Run as Run
+    from inferq.runs.output.load import iter_changes as iter_changes
     from inferq.runs.output.load import iter_run as iter_run
     from inferq.runs.output.load import load_run as load_run
     from inferq.settings import Settings as Settings
@@ -31,7 +32,7 @@ _MODULES = {
     "jobs": ("AsyncJob",),
     "records": ("JobStatus",),
     "runs.api": ("AsyncRun", "Run"),
-    "runs.output.load": ("iter_run", "load_run"),
+    "runs.output.load": ("iter_changes", "iter_run", "load_run"),
     "settings": ("Settings",),
     "specs": ("ModelSpec",),
     "uploads": ("ModelConfig", "TensorConfig"),

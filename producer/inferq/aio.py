@@ -1,14 +1,16 @@
 """The asynchronous client. The blocking one in `client` runs this same code."""
 
 import asyncio
+import importlib
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from inferq import callbacks, jobs, submit, texts
 from inferq.deployment import Deployment
 from inferq.embeddings import AsyncEmbeddings
+from inferq.errors import InferqError
 from inferq.jobs import AsyncJob, J
 from inferq.jobstore.leases import WorkerReport
 from inferq.jobstore.submitter import NewJob
@@ -17,10 +19,14 @@ from inferq.records import JobStatus, State
 from inferq.runs import api as runs
 from inferq.runs.api import AsyncRun
 from inferq.runs.options import Options
+from inferq.runs.output.folder import locate, open_folder
 from inferq.settings import Settings
 from inferq.specs import DEFAULT_RERANKER, DEFAULT_TEXT_MODEL, ModelSpec
 from inferq.submit import Image, Inputs
 from inferq.tensors import Array, Tensors
+
+if TYPE_CHECKING:
+    from inferq.runs.search import Match
 
 
 class AsyncClient:
@@ -136,16 +142,22 @@ class AsyncClient:
     async def infer(
         self,
         model: str,
-        inputs: Inputs,
+        inputs: Inputs | None = None,
         *,
+        image: Image | None = None,
         outputs: Sequence[str] | None = None,
         top_k: int = 0,
         idempotency_key: str | None = None,
         callback_url: str | None = None,
     ) -> AsyncJob[Tensors]:
-        """Queues tensors for a model. With `top_k`, each output NAME becomes NAME_scores, NAME_indices and,
-        if it has labels, NAME_labels."""
-        new_jobs = partial(submit.infer_jobs, self._connect(), model, [inputs], outputs, top_k, idempotency_key)
+        """Queues tensors for a model, or an `image` as `embed` takes it. With `top_k`, each output NAME becomes
+        NAME_scores, NAME_indices and, if it has labels, NAME_labels."""
+        if (inputs is None) == (image is None):
+            raise InferqError("bad_input", "infer takes either a dict of inputs or an image.")
+        batches = [] if inputs is None else [inputs]
+        new_jobs = partial(
+            submit.infer_jobs, self._connect(), model, batches, outputs, top_k, idempotency_key, image=image
+        )
         return await self._submit_one(model, new_jobs, callback_url)
 
     async def infer_many(
@@ -178,7 +190,7 @@ class AsyncClient:
         self,
         sources: Location | Sequence[Location],
         out: Location,
-        model: str | None = None,
+        model: str | Sequence[str] | None = None,
         *,
         column: str | None = None,
         text_column: str | None = None,
@@ -186,20 +198,42 @@ class AsyncClient:
         per_image: bool = False,
         retry_failed: bool = False,
         output: str | None = None,
+        key: str | None = None,
+        update: bool = False,
+        trust_urls: bool = False,
+        allow_shrink: bool = False,
+        top_k: int | None = None,
+        detect: float | None = None,
+        box_column: str | None = None,
     ) -> AsyncRun:
-        """Starts or resumes a bulk run, and returns once all of it is queued. With `text_column`, it embeds texts."""
+        """Starts, resumes or updates a bulk run, and returns once all of it is queued."""
         options = Options(
-            model=model,
+            model=model if model is None or isinstance(model, str) else list(model),
             column=column,
             text_column=text_column,
             prompt=prompt,
             per_image=per_image,
             retry_failed=retry_failed,
             output=output,
+            key=key,
+            update=update,
+            trust_urls=trust_urls,
+            allow_shrink=allow_shrink,
+            top_k=top_k,
+            detect=detect,
+            box_column=box_column,
         )
         run = await runs.begin(self._connect, sources, out, options)
         await run.queue()
         return run
+
+    async def search(self, out: Location, query: Image, k: int = 10, *, prompt: str | None = None) -> "list[Match]":
+        """The `k` rows of a run that are nearest by cosine to an image or, if its model takes text, to words."""
+        module = await asyncio.to_thread(importlib.import_module, "inferq.runs.search")
+        deployment = self._connect()
+        home = open_folder(locate(out), lambda: deployment.storage)
+        found: list[Match] = await module.search(self, home, query, k, prompt, deployment.model)
+        return found
 
     def run(self, run_id: str) -> AsyncRun:
         """The bulk run with this id."""

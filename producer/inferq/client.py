@@ -63,6 +63,7 @@ class Models:
 
     upload = blocking_as(Job[Uploaded], AsyncModels.upload)
     get = blocking(AsyncModels.get)
+    labels = blocking(AsyncModels.labels)
     download = blocking(AsyncModels.download)
     alias = blocking(AsyncModels.alias)
     aliases = blocking(AsyncModels.aliases)
@@ -88,6 +89,7 @@ class Client:
     jobs = blocking(AsyncClient.jobs)
     workers = blocking(AsyncClient.workers)
     bulk = blocking_as(Run, AsyncClient.bulk)
+    search = blocking(AsyncClient.search)
     close = blocking(AsyncClient.close)
 
     def job(self, job_id: str) -> Job[Any]:

@@ -52,12 +52,16 @@ class TextRequest(NamedTuple):
 
 
 class InferRequest(NamedTuple):
-    """The tensors are in `inputs`, or staged in S3 under the name `staged`."""
+    """The tensors are in `inputs`, or staged in S3 under the name `staged`, or made from the `image`.
+
+    That has the fields of an EmbedRequest.
+    """
 
     inputs: dict[str, Packed] | None = None
     staged: str | None = None
     outputs: Sequence[str] = ()
     top_k: int = 0
+    image: Mapping[str, Any] | None = None
 
 
 class UploadRequest(NamedTuple):
@@ -69,10 +73,26 @@ class UploadRequest(NamedTuple):
     options: Mapping[str, Any] = {}
 
 
-class ShardRequest(NamedTuple):
-    """One part of a bulk run. With no `part`, it asks to close the run. With a `prompt`, if only an empty one,
-    its rows are texts.
+class Target(NamedTuple):
+    """What one model makes of a bulk run's rows, and where that goes. With a `prompt`, if only an empty one, they
+    are texts. An `update` goes to a hidden folder in `out`.
     """
+
+    model: str
+    out: str
+    output: str | None = None
+    per_image: bool = False
+    generation: int = 1
+    update: bool = False
+    prompt: str | None = None
+    tower: bool = False
+    top_k: int | None = None
+    detect: float | None = None
+    embeds: bool = True
+
+
+class ShardRequest(NamedTuple):
+    """One part of a bulk run. With no `part`, it asks to close the run. Format 1 has its one target's fields here."""
 
     run: str
     attempt: str
@@ -81,7 +101,15 @@ class ShardRequest(NamedTuple):
     digest: str = ""
     output: str | None = None
     per_image: bool = False
-    prompt: str | None = None
+    targets: Sequence[Mapping[str, Any]] | None = None
+
+    def each_target(self, model: str) -> list[Target]:
+        try:
+            return [Target(**each) for each in self.targets or ()] or [
+                Target(model, self.out, self.output, self.per_image)
+            ]
+        except TypeError:
+            raise TooNew("The run has an option that this inferq does not know.") from None
 
 
 class CallbackRequest(NamedTuple):

@@ -92,6 +92,13 @@ class AsyncModels:
         """The version that a name, NAME:VERSION or an alias means now."""
         return await self._connect().catalog.resolve(model)
 
+    async def labels(self, model: str) -> dict[str, list[str]]:
+        """The names of the classes, for each output that has them."""
+        deployment, spec = self._connect(), await self.get(model)
+        folder = deployment.layout.model(spec.ref)
+        files = {each.name: await deployment.storage.get(folder + each.labels) for each in spec.outputs if each.labels}
+        return {name: (data or b"").decode().removesuffix("\n").split("\n") for name, data in files.items()}
+
     async def aliases(self) -> dict[str, str]:
         """Each alias with its target."""
         return (await self._connect().catalog.contents())[1]

@@ -161,6 +161,18 @@ class ModelSpec(Frozen):
         """Where one of its `files` lies in a Triton model folder."""
         return file.removeprefix(BESIDE) if file == CONFIG or file.startswith(BESIDE) else f"{self.version}/{file}"
 
+    @property
+    def is_detector(self) -> bool:
+        """Whether it has DETR's outputs."""
+        return self.image is not None and {"logits", "pred_boxes"} <= {each.name for each in self.outputs}
+
+    @property
+    def classes_output(self) -> str | None:
+        """The output in which an image classifier has a score for each class."""
+        flat = [each for each in self.outputs if sum(length != 1 for length in (each.shape or ())[1:]) <= 1]
+        names = [each.name for each in flat if each.labels] + [each.name for each in flat if each.name == "logits"]
+        return names[0] if names and self.image and not self.is_detector else None
+
     def text_half(self, *, reranks: bool = False) -> "ModelSpec":
         """The part that takes text. Raises unless it does that task."""
         half = self.tower.but(name=self.name, version=self.version) if self.tower else self
@@ -172,11 +184,14 @@ class ModelSpec(Frozen):
             raise InferqError("bad_input", f"{self.ref} {does}. Call it with {call}, or choose another model.")
         return half
 
+    def check_takes_images(self) -> None:
+        if self.image is None:
+            remedy = "Give it text." if self.text else "Give it tensors with infer, or add it again with --preprocess."
+            raise InferqError("bad_input", f"{self.ref} does not take images. {remedy}")
+
     def image_output(self, wanted: str | None) -> str:
         """The output that an image's embedding is read from."""
-        if self.image is None:
-            remedy = "Give it text." if self.text else "Call it with infer, or add it again with --preprocess."
-            raise InferqError("bad_input", f"{self.ref} does not take images. {remedy}")
+        self.check_takes_images()
         if self.tower and wanted == TOWER:
             raise InferqError("bad_input", f"The output {TOWER} of {self.ref} is for text, not for images.")
         return self.embedding_output(wanted)

@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -112,22 +112,11 @@ async def embed_jobs(
 
     async def new_job(image: Image, key: str | None, stamp: int) -> NewJob:
         job_id = deployment.new_id(idempotency_key)
-        url = data = staged = source = None
         if key is not None and template.store is False:
             raise InferqError("bad_input", "A key names a stored embedding, so it does not go with store=False.")
-        if isinstance(image, str):
-            url = storable(image.strip())
-            source = redact(url)
-            if len(url) > _LONGEST_URL:
-                raise InferqError("too_large", f"{source} is longer than {_LONGEST_URL:,} characters.")
-        else:
-            source, data = await _image_bytes(image, deployment.settings.max_image_bytes)
-            if len(data) > (INLINE_UNSTORED_BYTES if template.store is False else INLINE_INPUT_BYTES):
-                staged, data = await _stage(deployment, job_id, data), None
-        name = None if key is None else file_name(key)
-        request = template._replace(
-            url=url, data=data, staged=staged, key=name, stamp=stamp, name=None if url else source
-        )
+        inline = INLINE_UNSTORED_BYTES if template.store is False else INLINE_INPUT_BYTES
+        source, fields = await _image_fields(deployment, job_id, image, inline)
+        request = template._replace(key=None if key is None else file_name(key), stamp=stamp, **fields)
         digest = None if idempotency_key is None else request_digest(ref, request._replace(stamp=0))
         return NewJob(job_id, route, messages.encode(request), source, digest)
 
@@ -139,6 +128,19 @@ async def embed_jobs(
         else:
             for few in _chunks(rows, _FILES_AT_ONCE):
                 yield await asyncio.gather(*itertools.starmap(new_job, few))
+
+
+async def _image_fields(
+    deployment: Deployment, job_id: str, image: Image, inline: int
+) -> tuple[str | None, dict[str, Any]]:
+    """The job's source, and the fields of an EmbedRequest that say where the image is."""
+    if isinstance(image, str):
+        if len(url := storable(image.strip())) > _LONGEST_URL:
+            raise InferqError("too_large", f"{redact(url)} is longer than {_LONGEST_URL:,} characters.")
+        return redact(url), {"url": url}
+    source, data = await _image_bytes(image, deployment.settings.max_image_bytes)
+    where = {"staged": await _stage(deployment, job_id, data)} if len(data) > inline else {"data": data}
+    return source, {"name": source, **where}
 
 
 class InferJobMaker:
@@ -153,6 +155,15 @@ class InferJobMaker:
         self._outputs, self._top_k = tuple(dict.fromkeys(outputs)), top_k
         self.weight = 0
         """The bytes of the inputs so far."""
+
+    async def image_job(self, image: Image, idempotency_key: str | None) -> NewJob:
+        check_image(image)
+        self._spec.check_takes_images()
+        job_id = self._deployment.new_id(idempotency_key)
+        source, fields = await _image_fields(self._deployment, job_id, image, INLINE_INPUT_BYTES)
+        request = InferRequest(None, None, self._outputs, self._top_k, fields)
+        digest = None if idempotency_key is None else request_digest(self._asked, request)
+        return NewJob(job_id, self._route, messages.encode(request), source, digest)
 
     async def new_job(self, inputs: Inputs, idempotency_key: str | None = None) -> NewJob:
         deployment, limit = self._deployment, self._deployment.settings.max_request_bytes
@@ -186,12 +197,13 @@ async def infer_jobs(
     top_k: int,
     idempotency_key: str | None = None,
     cached_spec: ModelSpec | None = None,
+    image: Image | None = None,
 ) -> AsyncIterator[list[NewJob]]:
     names = [outputs] if isinstance(outputs, str) else outputs or ()
     maker = InferJobMaker(
         deployment, model, cached_spec or await deployment.model(model), bool(cached_spec), names, top_k
     )
-    new_jobs: list[NewJob] = []
+    new_jobs = [] if image is None else [await maker.image_job(image, idempotency_key)]
     for inputs in batches:
         new_jobs.append(await maker.new_job(inputs, idempotency_key))
         if len(new_jobs) == JOBS_PER_CALL // 2 or maker.weight > _UNSENT_BYTES:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from inferq import InferqError, load_run
+from inferq import InferqError, iter_changes, load_run
 from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
 from tests.support.stacks import redis_of, s3_of
@@ -69,3 +69,16 @@ def test_a_newer_format_is_named(q, stack):
     redis_of(stack).set("celery-task-meta-newer", '{"status":"SUCCESS","task_id":"newer","format":2}', ex=60)
     with pytest.raises(InferqError, match="has format 2"):
         q.job("newer").status()
+
+
+def test_a_run_is_updated(q, sample, origin, tmp_path):
+    out, (_, before) = shutil.copytree(sample / "run", tmp_path / "run"), load_run(sample / "run")
+    rows = [f"003,{before['source'][1]}", f"004,{origin.url(8)}"]
+    (tmp_path / "today.csv").write_text("\n".join(["id,url", *rows]))
+    q.bulk(tmp_path / "today.csv", out, key="id", update=True, trust_urls=True).wait(60)
+    vectors, table = load_run(out)
+    assert_embeds(vectors[0], 5), assert_embeds(vectors[1], 8)
+    run = json.loads((out / "run.json").read_text())
+    assert (table["id"].to_pylist(), run["format"], len(origin.requests)) == (["003", "004"], 2, 1)
+    (batch,) = iter_changes(out, run["generation"] - 1)
+    assert (batch.table["id"].to_pylist(), batch.removed) == (["004"], ["001"])

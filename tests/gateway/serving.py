@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 
 from inferq_gateway.kserve import codec
+from inferq_ops.stack.services import free_port
 from tests.support.processes import until
 
 TOKEN = "the-token"
@@ -19,8 +20,7 @@ AUTH = {"authorization": f"Bearer {TOKEN}"}
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as sockets:
-        return [sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    return [free_port() for _ in range(count)]
 
 
 def answers(url):

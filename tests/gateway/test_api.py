@@ -222,3 +222,13 @@ def test_an_embedding_that_is_only_returned(http):
         None,
         "fp32",
     ]
+
+
+def test_a_run_is_updated(http, origin):
+    out = f"s3://inferq/runs/{uuid.uuid4().hex}"
+    for seeds, options in (([1, 2, 3], {"model": "light"}), ([4, 3, 2], {"update": True, "trust_urls": True})):
+        origin.requests.clear()
+        started = http.post("/v1/runs", json={"sources": list(map(origin.url, seeds)), "out": out, **options})
+        ended = http.get(started.headers["location"], params={"wait": 30}).json()
+        assert (ended["state"], ended["embedded"]) == ("succeeded", 3)
+    assert origin.requests == ["/pictures/4.png"]

@@ -8,6 +8,7 @@ import pytest
 
 import inferq
 from inferq_ops.stack import LocalStack
+from tests.runs.catalogue import Shop
 from tests.support import graphs
 from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
@@ -94,3 +95,8 @@ def as_first_release():
             path.write_text(json.dumps(fields))
 
     return strip
+
+
+@pytest.fixture
+def shop(origin, tmp_path):
+    return Shop(origin, tmp_path, 12)

@@ -138,7 +138,7 @@ def test_no_password_reaches_the_output(cli, stack, origin, listed, out, check):
     rows = [{"url": url, "page": f"see {login(origin.base)}", "more": [login(good)]} for url in urls]
     done = cli("embed", listed(map(json.dumps, rows), "list.jsonl"), "-o", out, "-m", "light", status=3)
     cli("runs", "report", out)
-    assert check(out, [1, None, None, None]).to_pylist() == [
+    assert check(out, [1, None, None, None]).drop_columns(["content_sha256", "fetched_from"]).to_pylist() == [
         {"source": good, "row": 0, "page": f"see {origin.base}", "more": [good]}
     ]
     written = [*snapshot(out).values(), *snapshot(stack.settings.home / "logs").values()]

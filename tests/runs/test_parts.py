@@ -1,5 +1,4 @@
 import msgpack
-import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -9,13 +8,14 @@ from inferq.errors import TooNew
 from inferq.runs import sharding
 from inferq.runs.input.rows import Chunk, InputRow
 from inferq.runs.output import failures, parts, summary
-from inferq.runs.output.parts import Checkpoint, ShardInput, StagedRow
+from inferq.runs.output.parts import Checkpoint, Embedded, ShardInput, StagedRow
 from inferq.runs.output.state import Effort, Failure, Finished, Marker, RunFile
 from inferq.runs.sharding import Sharder
 from inferq.specs import ModelSpec
 from inferq_ops.cli import run_summary
 
 RUN = RunFile.model_construct(first_part_rows=3, max_part_rows=7)
+ONE = [Embedded((1,), bytes(4), 1)]
 sizes = st.lists(
     st.sampled_from([0, 10, sharding.MAX_INPUT_BYTES // 2, sharding.MAX_INPUT_BYTES * 2]), min_size=1, max_size=150
 )
@@ -82,14 +82,14 @@ def test_parts_are_bounded_in_bytes():
 
 def test_a_checkpoint_drops_old_failures_and_changed_files():
     shard = ShardInput(5, [StagedRow("a", 1), StagedRow("b", 2), StagedRow("c", 3)], None)
-    saved = Checkpoint("first", {5: np.ones(2), 6: np.ones(2)}, {7: Failure("c", 7, "timeout", "slow")}).encode(shard)
+    saved = Checkpoint("first", {5: ONE, 6: ONE}, {7: Failure("c", 7, "timeout", "slow")}).encode(shard)
     assert Checkpoint.decode(saved, shard, "first").rows == {5, 6, 7}
     changed = ShardInput(5, [StagedRow("a", 1), StagedRow("b", 20), StagedRow("c", 3)], None)
     assert Checkpoint.decode(saved, changed, "second").rows == {5}
 
 
 def test_a_checkpoint_drops_files_that_were_replaced_by_others_of_their_size():
-    tasks, vectors = [StagedRow("a", 1), StagedRow("b", 1), StagedRow("url", 0)], dict.fromkeys(range(3), np.ones(2))
+    tasks, vectors = [StagedRow("a", 1), StagedRow("b", 1), StagedRow("url", 0)], dict.fromkeys(range(3), ONE)
     replaced = ShardInput.decode(ShardInput(0, tasks, None, ["x", "z", ""]).encode())
     for stamps, rows in ((["x", "y", ""], {0, 2}), ((), {2})):
         saved = Checkpoint("first", vectors).encode(ShardInput(0, tasks, None, stamps))
@@ -99,7 +99,7 @@ def test_a_checkpoint_drops_files_that_were_replaced_by_others_of_their_size():
 def test_staged_input_of_the_first_release_is_read_and_a_later_one_is_named():
     task = ["a", 1, "", 0, 1, "", ""]
     assert ShardInput.decode(msgpack.packb([5, [task], b""])) == ShardInput(5, [StagedRow(*task)], None)
-    for later in ([5, [task], b"", {}], [5, [[*task, "more"]], b""], {"format": 2}):
+    for later in ([5, [task], b"", {"more": []}], [5, [task], b"", {}, {}], [5, [[*task, "more"]], b""], {"format": 2}):
         with pytest.raises(TooNew, match="Upgrade the workers"):
             ShardInput.decode(msgpack.packb(later))
 

@@ -16,7 +16,7 @@ import inferq
 from inferq.runs.output import part_files, summary
 from inferq.runs.output.folder import open_folder
 from inferq.runs.output.load import own_storage
-from inferq.runs.output.parts import ShardInput, StagedRow
+from inferq.runs.output.parts import Embedded, ShardInput, StagedRow
 from inferq.runs.output.state import Counts, Failure, Marker, RunFile, write_run
 from tests.runs.test_parts import effort
 from tests.runs.test_sources import write_tar
@@ -53,7 +53,7 @@ class Dying:
                     raise Killed
                 await getattr(self._folder, name)(*arguments)
 
-        return change if name in ("put", "delete", "upload") else getattr(self._folder, name)
+        return change if name in ("put", "delete", "upload", "copy", "delete_folder") else getattr(self._folder, name)
 
 
 @pytest.mark.parametrize(("in_s3", "per_image"), list(itertools.product([False, True], repeat=2)))
@@ -78,7 +78,7 @@ def test_a_writer_killed_between_any_two_writes_leaves_one_whole_version(tmp_pat
     async def write(folder, vectors):
         failures = [Failure("", row, "timeout", "") for row in range(3) if row not in vectors]
         marker = Marker(part=0, first=0, rows=3, digest="d", sizes="", failures=failures, effort=effort())
-        arrays = {row: np.array(each) for row, each in vectors.items()}
+        arrays = {row: Embedded((1,), np.float32(each).tobytes(), 1) for row, each in vectors.items()}
         await part_files.write(folder, marker, part_files.encode(0, shard, arrays, per_image))
 
     with contextlib.closing(own_storage()) as storage:

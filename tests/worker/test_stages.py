@@ -19,7 +19,7 @@ from tests.support.processes import until
 
 
 def item(bulk=False):
-    return Item(SimpleNamespace(lane=Lane.BULK if bulk else Lane.JOBS), ["id"])
+    return Item(SimpleNamespace(model="m:1", lane=Lane.BULK if bulk else Lane.JOBS), ["id"])
 
 
 def through_batcher(work, entries, rows=8):

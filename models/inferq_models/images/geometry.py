@@ -21,6 +21,10 @@ TURNS = {
 }
 
 
+Region = tuple[float, float, float, float]
+"""Left, top, right and bottom."""
+
+
 class Span(NamedTuple):
     """On one axis, the stored samples from `start` to `end` become `length` samples."""
 
@@ -42,6 +46,10 @@ class Window(NamedTuple):
 
     def shrunk(self, by: int) -> "Window":
         return self if by == 1 else Window(self.rows.shrunk(by), self.columns.shrunk(by))
+
+    def region(self, left: float = 0, top: float = 0) -> Region:
+        """In a stored picture, of which it sees the part that starts at `left` and `top`."""
+        return left + self.columns.start, top + self.rows.start, left + self.columns.end, top + self.rows.end
 
     def draft(self, resample: int) -> int:
         """How much a JPEG may shrink as it decodes. With less than twice the target left, embeddings drift."""
@@ -73,6 +81,19 @@ def window(height: int, width: int, orientation: int, preprocess: Preprocess) ->
     crop = preprocess.crop[::order] if preprocess.crop else resized
     rows = _span(height, resized[0], crop[0], mirror_rows, preprocess.round_crop)
     return Window(rows, _span(width, resized[1], crop[1], mirror_columns, preprocess.round_crop))
+
+
+def turned(region: Region, height: int, width: int, orientation: int, *, to_upright: bool) -> Region:
+    """A region of the stored picture, which has this size, as it lies in the upright one; or the reverse."""
+    mirror_rows, mirror_columns, transposed = TURNS[orientation]
+    left, top, right, bottom = region
+    if transposed and not to_upright:
+        left, top, right, bottom = top, left, bottom, right
+    if mirror_rows:
+        top, bottom = height - bottom, height - top
+    if mirror_columns:
+        left, right = width - right, width - left
+    return (top, left, bottom, right) if transposed and to_upright else (left, top, right, bottom)
 
 
 def _span(stored: int, resized: int, crop: int, mirrored: bool, rounded: bool) -> Span:

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from PIL import Image, UnidentifiedImageError
 
@@ -10,6 +11,7 @@ from inferq.errors import InferqError
 from inferq.specs import Preprocess
 from inferq.tensors import Array
 from inferq_models.images import filetypes, footprint, geometry, jpeg, pillow
+from inferq_models.images.geometry import Region
 from inferq_models.images.resize import resize
 
 _HUGE_BYTES = 256 << 20
@@ -24,6 +26,13 @@ class NeedsMemory(Exception):
         self.count = count
 
 
+class Decoded(NamedTuple):
+    """`region` is the part of the upright picture that the pixels show."""
+
+    pixels: Array
+    region: Region
+
+
 def to_pixels(
     data: bytes, preprocess: Preprocess, *, max_pixels: int, name: str, max_bytes: int | None = None
 ) -> Array:
@@ -31,10 +40,17 @@ def to_pixels(
 
     Rather than take more memory than `max_bytes`, it raises NeedsMemory.
     """
+    return decode(data, preprocess, max_pixels, name, max_bytes).pixels
+
+
+def decode(
+    data: bytes, preprocess: Preprocess, max_pixels: int, name: str, max_bytes: int | None, box: Region | None = None
+) -> Decoded:
+    """Like `to_pixels`. With a `box`, that part of the upright picture stands for the whole."""
     try:
         found = jpeg.header(data)
-        result = _from_jpeg(data, found, preprocess, max_pixels, name, max_bytes) if found else None
-        return _from_any(data, preprocess, max_pixels, name, max_bytes) if result is None else result
+        result = _from_jpeg(data, found, preprocess, max_pixels, name, max_bytes) if found and not box else None
+        return result or _from_any(data, preprocess, max_pixels, name, max_bytes, box)
     except (InferqError, NeedsMemory):
         raise
     except Image.DecompressionBombError as error:
@@ -51,7 +67,7 @@ def to_pixels(
 
 def _from_jpeg(
     data: bytes, found: jpeg.Header, preprocess: Preprocess, max_pixels: int, name: str, max_bytes: int | None
-) -> Array | None:
+) -> Decoded | None:
     _check_size(found.height, found.width, max_pixels, name)
     orientation = pillow.orientation(pillow.open_image(data, max_pixels)) if found.has_metadata else 1
     window = _window(found.height, found.width, orientation, preprocess, name)
@@ -61,10 +77,13 @@ def _from_jpeg(
         if samples is None:
             return None
         small = resize(samples, window.shrunk(shrink), preprocess.resample)
-    return geometry.finish(small, orientation, preprocess.crop)
+    region = geometry.turned(window.region(), found.height, found.width, orientation, to_upright=True)
+    return Decoded(geometry.finish(small, orientation, preprocess.crop), region)
 
 
-def _from_any(data: bytes, preprocess: Preprocess, max_pixels: int, name: str, max_bytes: int | None) -> Array:
+def _from_any(
+    data: bytes, preprocess: Preprocess, max_pixels: int, name: str, max_bytes: int | None, box: Region | None
+) -> Decoded:
     with _admit(footprint.of_opening(data), max_bytes):
         image = pillow.open_image(data, max_pixels)
     _check_size(image.height, image.width, max_pixels, name)
@@ -76,9 +95,21 @@ def _from_any(data: bytes, preprocess: Preprocess, max_pixels: int, name: str, m
         image.load()
         # Only now: Pillow turns a TIFF as it loads, and a PNG may hold its metadata after the pixels.
         orientation = pillow.orientation(image)
-        window = _window(image.height, image.width, orientation, preprocess, name)
-        small = resize(pillow.flatten(image, data), window, preprocess.resample)
-    return geometry.finish(small, orientation, preprocess.crop)
+        picture, size, left, top = pillow.flatten(image, data), (image.height, image.width), 0.0, 0.0
+        if box:
+            left, top, *_ = stored = _within(geometry.turned(box, *size, orientation, to_upright=False), *size, name)
+            picture = picture.crop(stored)
+        window = _window(picture.height, picture.width, orientation, preprocess, name)
+        small = resize(picture, window, preprocess.resample)
+    region = geometry.turned(window.region(left, top), *size, orientation, to_upright=True)
+    return Decoded(geometry.finish(small, orientation, preprocess.crop), region)
+
+
+def _within(box: Region, height: int, width: int, name: str) -> Region:
+    left, top, right, bottom = max(box[0], 0), max(box[1], 0), min(box[2], width), min(box[3], height)
+    if right <= left or bottom <= top:
+        raise InferqError("bad_input", f"The row's box holds no pixel of {name}.")
+    return left, top, right, bottom
 
 
 def _check_size(height: int, width: int, max_pixels: int, name: str) -> None:

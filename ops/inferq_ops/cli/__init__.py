@@ -2,13 +2,37 @@
 
 import signal
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from inferq.errors import InferqError
-from inferq_ops.cli import embed, gateway, infer, jobs, models, runs, serve, status
+from inferq_ops.cli import embed, gateway, infer, jobs, models, runs, search, serve, status
+
+
+class _Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        found: Any = super().resolve_command(ctx, args)
+        _, command, words = found
+        while words and words[0] in getattr(command, "commands", ()):
+            command, words = command.commands[words[0]], words[1:]
+        if command and not hasattr(command, "commands"):
+            _refuse_repeats(command, ctx, words)
+        return found
+
+
+def _refuse_repeats(command: Any, parent: Any, words: list[str]) -> None:
+    """Of an option that takes one value and is given twice, the parser would silently keep the last."""
+    context = command.context_class(command, parent=parent, resilient_parsing=True)
+    given = command.make_parser(context).parse_args(list(words))[2]
+    for option in command.params:
+        if given.count(option) > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+            raise typer.BadParameter(f"{' or '.join(option.opts)} is given more than once, and takes one value.")
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="A durable queue in front of ONNX Runtime.",
     epilog="Exit status: 0 done, 1 failed, 2 wrong call, 3 done but some items failed.",
     no_args_is_help=True,
@@ -19,6 +43,7 @@ app = typer.Typer(
 )
 for command in (
     embed.embed,
+    search.search,
     infer.infer,
     serve.up,
     serve.env,

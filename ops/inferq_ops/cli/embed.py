@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,13 +32,14 @@ def embed(
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="OUT", help="A folder or an s3:// prefix, or x.npy for one image.")
     ],
-    model: Annotated[
-        str | None,
+    models: Annotated[
+        list[str] | None,
         typer.Option(
             "--model",
             "-m",
             metavar="MODEL",
-            help="NAME or NAME:VERSION. Default: dinov2-small, or all-MiniLM-L6-v2 for text.",
+            help="NAME or NAME:VERSION. Default: dinov2-small, or all-MiniLM-L6-v2 for text. "
+            "With several, each has its run in OUT/NAME.",
         ),
     ] = None,
     allow_fetch: Annotated[
@@ -51,6 +52,23 @@ def embed(
     ] = None,
     prompt: Annotated[
         str | None, typer.Option(help="One of the model's prompts, or a text to put before each.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(metavar="NAME", help="The column by which updates match rows.")] = None,
+    update: Annotated[bool, typer.Option("--update", help="Bring the run in OUT up to date with this input.")] = False,
+    trust_urls: Annotated[
+        bool, typer.Option("--trust-urls", help="In an update, do not ask whether a known URL has changed.")
+    ] = False,
+    allow_shrink: Annotated[
+        bool, typer.Option("--allow-shrink", help="Let an update drop over half of the rows.")
+    ] = False,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="N", help="Write a classifier's N best labels and scores.")
+    ] = None,
+    detect: Annotated[
+        float | None, typer.Option(metavar="SCORE", help="Write what a detector finds with at least this score.")
+    ] = None,
+    box_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Embed this column's box: left, top, right, bottom.")
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the run is queued.")] = False,
     per_image: Annotated[bool, typer.Option("--per-image", help="Write one .npy file for each image.")] = False,
@@ -65,10 +83,11 @@ def embed(
     """Embed images or texts. The same command again resumes a run that was cut short."""
     from inferq_ops.cli import connection
 
-    single = out.lower().endswith(".npy")
-    if single and (
-        sources[1:] or out.startswith("s3://") or column or text_column or prompt or detach or per_image or retry_failed
-    ):
+    single, model = out.lower().endswith(".npy"), models[0] if models else None
+    chosen = {"column": column, "text_column": text_column, "prompt": prompt, "per_image": per_image, "key": key}
+    chosen |= {"retry_failed": retry_failed, "update": update, "trust_urls": trust_urls, "allow_shrink": allow_shrink}
+    for_runs: dict[str, Any] = chosen | {"top_k": top_k, "detect": detect, "box_column": box_column}
+    if single and (sources[1:] or (models or [])[1:] or out.startswith("s3://") or detach or any(for_runs.values())):
         raise typer.BadParameter(
             "a .npy output is a local file for one image. For a run, name a folder or an s3:// prefix."
         )
@@ -90,16 +109,7 @@ def embed(
         from inferq.runs import api
         from inferq.runs.options import Options
 
-        options = Options(
-            model=model,
-            column=column,
-            text_column=text_column,
-            prompt=prompt,
-            per_image=per_image,
-            retry_failed=retry_failed,
-            output=embedding_output,
-        )
-
+        options = Options(model=models, output=embedding_output, **for_runs)
         loading = asyncio.create_task(asyncio.to_thread(importlib.import_module, "inferq.runs.driver"))
         outputs = [out] if out.startswith("s3://") else []
         async with connection.connected(workers=not detach, allow_fetch=rules, allow_output=outputs, many=True) as q:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from inferq.aio import AsyncClient
     from inferq.specs import ModelSpec
 
+_LABELS_SHOWN = 20
 app = typer.Typer(help="Add, inspect, download, alias and remove models.", no_args_is_help=True)
 
 Precisions = StrEnum("Precisions", ["auto", "fp32", "fp16", "int8"])
@@ -141,8 +142,19 @@ def list_models(as_json: Json = False) -> None:
 def show(model: Ref, as_json: Json = False) -> None:
     """Show a model's inputs, outputs and settings."""
 
-    spec = common.ask(lambda q: q.models.get(model))
-    common.print_json(spec.model_dump(mode="json")) if as_json else _describe(spec)
+    async def call(q: "AsyncClient") -> "tuple[ModelSpec, dict[str, list[str]]]":
+        return (spec := await q.models.get(model)), await q.models.labels(spec.ref)
+
+    spec, labels = common.ask(call)
+    if as_json:
+        return common.print_json(spec.model_dump(mode="json") | {"labels": labels})
+    _describe(spec)
+    for output, names in labels.items():
+        more = f" and {len(names) - _LABELS_SHOWN:,} more, which --json lists" if names[_LABELS_SHOWN:] else ""
+        common.out.print(
+            f"{'labels':12} {printable(output)}: {printable('; '.join(names[:_LABELS_SHOWN]), 2000)}{more}"
+        )
+    return None
 
 
 @app.command()

@@ -23,7 +23,7 @@ def read_tensors(named: list[str]) -> "Tensors":
     for argument in named:
         name, _, path = ("", "", argument) if Path(argument).is_file() else argument.partition("=")
         if not path:
-            raise typer.BadParameter(f"{argument} is neither NAME=FILE.npy nor an .npz file that exists.")
+            raise typer.BadParameter(f"{argument} is neither NAME=FILE.npy nor a file that exists.")
         try:
             loaded = np.load(path, allow_pickle=False)
             if isinstance(loaded, np.ndarray) != bool(name):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from inferq.display import printable
+from inferq.display import printable, redact
 from inferq.runs.output.state import RunFile, Stages
 
 _TOO_SHORT_SECONDS = 3
@@ -75,6 +75,18 @@ def lines(run: RunFile, out: str, resumed: int = 0) -> Iterator[str]:
     yield f"Embedded {counts.embedded:,}{total} {noun} with {run.ref}{printable(precisions)} into {out}"
     if resumed:
         yield f"Earlier attempts had finished {counted(resumed, 'row')}."
+    if (changes := run.changes) and run.generation > 1 and run.state == "succeeded":
+        yield (
+            f"Generation {run.generation}: {counted(changes.changed, 'row')} added or changed, "
+            f"{changes.computed:,} computed, {changes.removed:,} removed."
+        )
+    if changes and changes.stale:
+        yield f"{counted(changes.stale, 'row')} could not be fetched and kept an older vector: {out}/stale.csv"
+    for repeat in run.repeats:
+        yield (
+            f"Warning: {repeat.count:,} URLs led to one picture, such as {redact(repeat.example)}. "
+            f"Is it a placeholder? Its content_sha256 is {printable(repeat.sha256)}."
+        )
     if counts.skipped:
         yield f"Passed over {counted(counts.skipped, 'hidden or non-image file')}."
     if counts.truncated:

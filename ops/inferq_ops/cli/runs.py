@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -47,16 +48,17 @@ def show(
 
     async def by_id(q: "AsyncClient") -> None:
         progress = await q.deployment.runs.progress(run)
-        _print(progress, await _figures(q.deployment, progress), progress.out, as_json)
+        _print(progress, await _figures(q.deployment, progress), as_json)
 
     async def by_output() -> None:
         from inferq.runs.output import inventory
-        from inferq.runs.output.state import read_run
+        from inferq.runs.output.generations import Snapshot
         from inferq.runs.output.summary import summarise
 
-        async with _opened(run) as (folder, _):
-            await inventory.check(folder, await read_run(folder))
-            _print(None, await summarise(folder), folder.where, as_json)
+        async with _opened(run) as (home, _):
+            snapshot = await Snapshot.open(home)
+            await snapshot.read(functools.partial(inventory.check, run=snapshot.run))
+            _print(None, {home.where: await snapshot.read(summarise)}, as_json)
 
     common.ask(by_id) if re.fullmatch(r"[\w-]+", run) and not Path(run).is_dir() else common.run(by_output())
 
@@ -130,8 +132,8 @@ async def see_through(deployment: "Deployment", run: "AsyncRun", as_json: bool, 
     finally:
         display.cancel()
         await asyncio.gather(display, return_exceptions=True)
-    _print(progress, await _figures(deployment, progress), progress.out, as_json)
-    return 3 if progress.failed else 0
+    _print(progress, await _figures(deployment, progress), as_json)
+    return 3 if progress.failed or progress.stale else 0
 
 
 @contextlib.asynccontextmanager
@@ -150,28 +152,42 @@ async def _opened(out: str) -> "AsyncIterator[tuple[Folder, Storage]]":
             yield LocalFolder(where), storage
 
 
-async def _figures(deployment: "Deployment", progress: "Progress") -> "RunFile | None":
-    """None if the output is on another machine."""
+async def _figures(deployment: "Deployment", progress: "Progress") -> "dict[str, RunFile]":
+    """By output. None that is on another machine."""
+    from inferq.runs.options import places
+    from inferq.runs.output import generations
     from inferq.runs.output.folder import open_folder
     from inferq.runs.output.state import find_run
     from inferq.runs.output.summary import summarise
 
-    folder = open_folder(progress.out, lambda: deployment.storage)
-    run = await find_run(folder)
-    return await summarise(folder) if run and run.id == progress.id else None
+    found = {}
+    for out in places(progress.out, progress.subfolders):
+        folder = await generations.working(open_folder(out, lambda: deployment.storage), progress.id)
+        if (run := await find_run(folder)) and run.id == progress.id:
+            found[out] = await summarise(folder)
+    return found
 
 
-def _print(progress: "Progress | None", run: "RunFile | None", out: str, as_json: bool) -> None:
+def _described(out: str, run: "RunFile") -> dict[str, Any]:
+    from inferq_ops.cli.run_summary import limit_of
+
+    limit, shown = (
+        limit_of(run),
+        {"id", "state", "generation", "changes", "repeats", "causes", "stages", "precisions", "notes"},
+    )
+    figures = run.model_dump(mode="json", include=shown)
+    return figures | {"model": run.ref, "out": out, **run.counts.model_dump(), "limit": limit and limit._asdict()}
+
+
+def _print(progress: "Progress | None", runs: "dict[str, RunFile]", as_json: bool) -> None:
     from inferq_ops.cli import run_display, run_summary
 
     if as_json:
-        figures: dict[str, Any] = {}
-        if run:
-            limit = run_summary.limit_of(run)
-            figures = run.model_dump(mode="json", include={"id", "state", "causes", "stages", "precisions", "notes"})
-            figures |= {"model": run.ref, "out": out, **run.counts.model_dump(), "limit": limit and limit._asdict()}
+        each = [_described(*pair) for pair in runs.items()]
+        figures = {"runs": each} if progress and progress.subfolders else next(iter(each), {})
         return common.print_json(figures | (progress.as_json() if progress else {}))
-    lines = list(run_summary.lines(run, out, progress.resumed if progress else 0)) if run else []
+    resumed, run = progress.resumed if progress else 0, next(iter(runs.values()), None)
+    lines = [line for out, each in runs.items() for line in run_summary.lines(each, out, resumed)]
     if progress and (progress.state != "succeeded" or run is None):
         lines.insert(0, f"Run {progress.id}, {progress.state}: {run_display.describe(progress, None)}.")
         lines += [printable(progress.error.message)] if progress.error else []

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import io
 import re
 import tarfile
@@ -18,7 +19,8 @@ from inferq.policy import Policy
 from inferq.runs.input.rows import cell_entry, unreadable
 from inferq.runs.input.s3_reader import S3Reader
 from inferq.runs.output.folder import Folder
-from inferq.runs.output.state import RunFile, read_run
+from inferq.runs.output.generations import Snapshot
+from inferq.runs.output.state import RunFile
 from inferq.runs.output.summary import summarise
 from inferq.settings import Settings
 from inferq.specs import Preprocess
@@ -47,8 +49,8 @@ async def write_report(folder: Folder, storage: Storage, page: Path, allow_fetch
     """Answers why each image that the page lacks could not be read."""
     given = storage.settings
     changes = {"fetch_allow": (*given.fetch_allow, *allow_fetch), "download_seconds": _DOWNLOAD_SECONDS}
-    sheet = await contact_sheet(folder, await read_run(folder))
-    run = await summarise(folder)
+    snapshot = await Snapshot.open(folder)
+    sheet, run = await snapshot.read(functools.partial(contact_sheet, run=snapshot.run)), await snapshot.read(summarise)
     sources = {match.source for line in sheet.lines for match in line}
     pictures = _Pictures(run, given.model_copy(update=changes), storage)
     thumbnails = await pictures.thumbnails(sources if run.prompt is None else set())

@@ -8,8 +8,9 @@ from inferq.display import printable, redact
 from inferq.errors import InferqError
 from inferq.runs.input.rows import is_url
 from inferq.runs.output.state import RunFile
+from inferq.runs.search import Match
 from inferq_ops.cli.run_summary import counted, duration, limit_of, rate
-from inferq_ops.report.neighbours import Match, Sheet
+from inferq_ops.report.neighbours import Sheet
 
 Thumbnails = Mapping[str, bytes | InferqError]
 
@@ -133,7 +134,8 @@ def _figure(match: Match, is_sample: bool, thumbnails: Thumbnails) -> str:
         picture = f'<div class="absent" title="{_text(found.message)}">not shown</div>'
     else:
         picture = f'<img alt="{name}" src="data:image/jpeg;base64,{base64.b64encode(found).decode()}">'
-    label = f"row {match.row:,}" if is_sample else f"<b>{match.cosine:.3f}</b> · row {match.row:,}"
+    label = f"row {match.row:,}" if match.key == match.source.strip() else _text(match.key)
+    label, name = label if is_sample else f"<b>{match.cosine:.3f}</b> · {label}", _text(match.title) or name
     return (
         f'<figure>{picture}<figcaption title="{source}"><span>{label}</span><span>{name}</span></figcaption></figure>'
     )

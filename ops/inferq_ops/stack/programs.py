@@ -38,7 +38,7 @@ def installed(program: str, package: str) -> Path:
             shutil.rmtree(prefix, ignore_errors=True)
             try:
                 with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
-                    thread.submit(asyncio.run, _install(package, prefix)).result()
+                    thread.submit(asyncio.run, install((package,), prefix)).result()
             except Exception as error:
                 raise InferqError(
                     "unavailable", f"{program} could not be installed from conda-forge ({error}). Put it on PATH."
@@ -47,8 +47,8 @@ def installed(program: str, package: str) -> Path:
     return prefix / "bin" / program
 
 
-async def _install(package: str, prefix: Path) -> None:
+async def install(packages: tuple[str, ...], prefix: Path) -> None:
     import rattler
 
-    records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
+    records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, show_progress=False)

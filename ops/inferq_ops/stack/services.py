@@ -32,13 +32,19 @@ _RETRY_SECONDS = 10  # longer than the daemon pauses
 
 
 def free_port(wanted: int = 0) -> int:
-    """`wanted`, unless it is taken."""
+    """`wanted`, unless it is taken.
+
+    A connection is left in TIME_WAIT there, so that for a minute the system gives the port to nobody who asks for any.
+    """
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((LOOPBACK, wanted))
         except OSError:
             probe.bind((LOOPBACK, 0))
+        probe.listen()
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return int(probe.getsockname()[1])
 
 

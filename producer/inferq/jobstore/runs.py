@@ -34,12 +34,15 @@ class Progress:
     embedded: int
     failed: int
     truncated: int
+    stale: int
     resumed: int
     saved: int
     started_at: float
     finished_at: float | None
     error: InferqError | None
     note: str | None = None
+    subfolders: tuple[str, ...] = ()
+    """With several models, where in `out` each has its run. `model` then names them all."""
 
     @property
     def done(self) -> int:
@@ -101,13 +104,17 @@ class RunStore:
         return Progress(
             note=note and note.decode(),
             id=run,
+            subfolders=tuple(fields.get("subfolders", "").split()),
             planned="planned" in fields,
             saved=sum(int(value) for name, value in fields.items() if name.startswith("saved:")),
             started_at=float(fields["started_at"]),
             finished_at=float(fields.get("finished_at", 0)) or None,
             error=InferqError(fields["code"], fields["message"]) if "code" in fields else None,
             **{name: fields[name] for name in ("attempt", "state", "out", "model", "pool")},
-            **{name: int(fields.get(name, 0)) for name in ("rows", "embedded", "failed", "truncated", "resumed")},  # type: ignore[arg-type]
+            **{
+                name: int(fields.get(name, 0))
+                for name in ("rows", "embedded", "failed", "truncated", "stale", "resumed")
+            },  # type: ignore[arg-type]
         )
 
     async def finished_parts(self, run: str, start: int) -> list[int]:

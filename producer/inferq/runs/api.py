@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from inferq import texts
 from inferq.concurrency.portal import blocking
 from inferq.deployment import Connect
 from inferq.errors import InferqError, JobFailed, WaitTimeout
@@ -95,13 +94,6 @@ async def begin(
     given = [sources] if isinstance(sources, str | os.PathLike) else await asyncio.to_thread(list, sources)
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise InferqError("bad_input", "A run needs one or more sources, each a URL or a path.")
-    if options.text_column is None and options.prompt is not None:
-        raise InferqError("bad_input", "A prompt is for texts. Name their column with --text-column.")
-    if options.text_column is not None and (options.column or options.per_image):
-        raise InferqError(
-            "bad_input", "--text-column goes with neither --column nor --per-image, which are for images."
-        )
-    texts.check(options.prompt or "", "The prompt")
     if not read_local and not os.fspath(out).startswith("s3://"):
         raise InferqError("forbidden", "The output must be an s3:// prefix.")
     names, deployment = [os.fspath(each) for each in given], connect()

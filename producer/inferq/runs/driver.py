@@ -11,14 +11,15 @@ from inferq.deployment import Deployment
 from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.jobstore.runs import Progress, RunState
+from inferq.runs import resume
 from inferq.runs.attempt import Attempt, AttemptEnded
 from inferq.runs.input.s3_reader import S3Reader
 from inferq.runs.input.sources import Sources
-from inferq.runs.options import Options
-from inferq.runs.output import summary
+from inferq.runs.options import Options, places
+from inferq.runs.output import generations
 from inferq.runs.output.folder import Folder, LocalFolder, Staging, open_folder
 from inferq.runs.output.mirror import Lock, Mirror
-from inferq.runs.output.state import find_run
+from inferq.runs.output.state import RunFile, find_run
 from inferq.runs.resume import Resolve
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,15 @@ class Call:
 class RunDriver:
     """Only the driver that began a run has its `call`. Any other can wait, and copy parts."""
 
-    def __init__(self, deployment: Deployment, folder: Folder, run: str, call: Call | None = None) -> None:
+    def __init__(
+        self, deployment: Deployment, out: str, homes: Sequence[Folder], run: str, call: Call | None = None
+    ) -> None:
         self.deployment = deployment
         self.run = run
-        self._folder = folder
+        self._out = out
+        self._homes = homes
         self._call = call
-        self._lock = Lock(folder) if isinstance(folder, LocalFolder) else None
+        self._locks = [Lock(each) for each in homes if isinstance(each, LocalFolder)]
         self._attempt: Attempt | None = None
         self._unqueued = self._must_begin = False
         self._busy = asyncio.Lock()
@@ -58,9 +62,13 @@ class RunDriver:
         options: Options,
         resolve: Resolve,
     ) -> Self:
+        homes = [open_folder(each, lambda: deployment.storage) for each in places(out, options.subfolders)]
+        for home in homes:
+            options = resume.inherited(options, await resume.binding_run(home))
+        options.check()
         sources = Sources(names, options, out, deployment.settings, S3Reader(deployment.storage), read_local)
         await asyncio.to_thread(sources.check)
-        driver = cls(deployment, open_folder(out, lambda: deployment.storage), "", Call(sources, options, resolve))
+        driver = cls(deployment, out, homes, "", Call(sources, options, resolve))
         try:
             if not driver._has_folder():
                 raise InferqError("conflict", f"Another command is writing to {printable(out, 300)}.")
@@ -72,8 +80,9 @@ class RunDriver:
 
     @classmethod
     async def join(cls, deployment: Deployment, run: str) -> Self:
-        out = (await deployment.runs.progress(run)).out
-        return cls(deployment, open_folder(out, lambda: deployment.storage), run)
+        progress = await deployment.runs.progress(run)
+        homes = [open_folder(each, lambda: deployment.storage) for each in places(progress.out, progress.subfolders)]
+        return cls(deployment, progress.out, homes, run)
 
     async def follow(self, *, to_end: bool, throttle: bool = True) -> Progress:
         """Returns when the run has ended or, unless `to_end`, when all of it is queued."""
@@ -110,18 +119,16 @@ class RunDriver:
         assert self._call
         if not self._has_folder():
             raise self._taken_over()
-        options = self._call.options
-        if self._attempt:
-            options = options.but(model=self._attempt.run.ref)
+        call = self._call
         self._attempt = await Attempt.begin(
-            self.deployment, self._folder, self._call.sources, options, self._call.resolve, self._attempt
+            self.deployment, self._out, self._homes, call.sources, call.options, call.resolve, self._attempt
         )
-        self.run, self._unqueued, self._must_begin = self._attempt.run.id, True, False
+        self.run, self._unqueued, self._must_begin = self._attempt.run, True, False
 
     async def _watch(self, to_end: bool, throttle: bool) -> Progress | None:
         """Answers None if the run needs another attempt."""
         runs, attempt = self.deployment.runs, self._attempt
-        mirror = await self._mirror()
+        mirrors = await self._mirrors()
         queuing = asyncio.create_task(self._queue(attempt, throttle)) if attempt and self._unqueued else None
         try:
             async with runs.attending(self.run, attempt.id) if attempt else contextlib.nullcontext():
@@ -133,11 +140,11 @@ class RunDriver:
                     progress = await self._progress()
                     if progress is None or progress.state != "running":
                         return progress
-                    if attempt and not self._is_own(progress) and (self._unqueued or mirror):
+                    if attempt and not self._is_own(progress) and (self._unqueued or mirrors):
                         raise self._taken_over()
                     if attempt and self._is_own(progress) and was_queued and not progress.planned:
                         return None
-                    if mirror and self._has_folder():
+                    for mirror in mirrors if mirrors and self._has_folder() else ():
                         await mirror.pull_new(progress.attempt)
                     if was_queued and not to_end:
                         return progress
@@ -168,38 +175,51 @@ class RunDriver:
                 raise
             return None
 
-    async def _mirror(self) -> Mirror | None:
-        """None for an output in S3, and for a folder on another machine."""
-        if not isinstance(self._folder, LocalFolder):
-            return None
-        run = await find_run(self._folder)
-        return Mirror(self.deployment, self.run, self._folder) if run and run.id == self.run else None
+    async def _own(self, home: Folder) -> tuple[Folder, RunFile] | None:
+        """None if the output holds another run by now, or is a folder on another machine."""
+        run = await find_run(folder := await generations.working(home, self.run))
+        return (folder, run) if run and run.id == self.run else None
+
+    async def _mirrors(self) -> list[Mirror]:
+        found = filter(None, [await self._own(each) for each in self._homes] if self._locks else [])
+        return [Mirror(self.deployment, run, folder) for folder, run in found if isinstance(folder, LocalFolder)]
 
     async def _settle(self, progress: Progress) -> Progress:
-        """Brings the output's closing files in line with how the run ended."""
+        """Brings the outputs' closing files in line with how the run ended."""
         self._must_begin = False
-        if self._attempt and not self._is_own(progress):
-            return progress
-        mirror = await self._mirror()
-        if mirror is None and isinstance(self._folder, LocalFolder):
+        if (self._attempt and not self._is_own(progress)) or (self._locks and not await self._mirrors()):
             return progress
         while not self._has_folder():
             await asyncio.sleep(0.1)
-        run = await find_run(self._folder)
-        if run is None or run.id != self.run or run.state in ("succeeded", progress.state):
-            return progress
-        state = progress.state
-        if mirror:
-            copied = await mirror.pull_all()
+        try:
+            states = {await self._close(home, progress) for home in self._homes} - {None}
+        except InferqError as error:
+            if error.code != "conflict":
+                raise
+            return dataclasses.replace(progress, state="failed", error=error)
+        if states == {"succeeded"}:
+            await self.deployment.storage.delete_folder(Staging(self.deployment.layout, self.run).root)
+        return dataclasses.replace(
+            progress, state=next((each for each in states if each and each != "succeeded"), progress.state)
+        )
+
+    async def _close(self, home: Folder, progress: Progress) -> RunState | None:
+        """Answers None if there was nothing for this driver to do."""
+        if (own := await self._own(home)) is None:
+            return None
+        (folder, run), state = own, progress.state
+        if run.state in ("succeeded", state):
+            if self._locks:
+                await generations.put_in_place(home)
+            return None
+        if isinstance(folder, LocalFolder):
+            copied = await Mirror(self.deployment, run, folder).pull_all()
             # A part that was lost from staging may have left an outdated one in its place.
             if state == "succeeded" and not copied.issuperset(await self.deployment.runs.finished_parts(self.run, 0)):
                 state = "interrupted"
-        elif self._call is None and progress.state != "cancelled":
-            return progress
-        run = await summary.close(self._folder, state)
-        if run.state == "succeeded":
-            await self.deployment.storage.delete_folder(Staging(self.deployment.layout, self.run).root)
-        return dataclasses.replace(progress, state=run.state)
+        elif self._call is None and state != "cancelled":
+            return None
+        return (await generations.close(home, self.run, state)).state
 
     async def stop(self, state: RunState) -> bool:
         """Ends the run, and says so in its output. Answers False if it had ended already."""
@@ -207,7 +227,7 @@ class RunDriver:
         if not await self.deployment.runs.stop(self.run, attempt, state):
             return False
         # Whoever follows the run, here or in another process, closes its output.
-        if not self._busy.locked() and (self._lock is None or await self._mirror()) and self._has_folder():
+        if not self._busy.locked() and (not self._locks or await self._mirrors()) and self._has_folder():
             try:
                 await self._settle(await self.deployment.runs.progress(self.run))
             finally:
@@ -218,13 +238,11 @@ class RunDriver:
         return self._attempt is not None and progress.attempt == self._attempt.id
 
     def _has_folder(self) -> bool:
-        return self._lock is None or self._lock.acquire()
+        return all(each.acquire() for each in self._locks)
 
     def _let_go(self) -> None:
-        if self._lock:
-            self._lock.release()
+        for lock in self._locks:
+            lock.release()
 
     def _taken_over(self) -> InferqError:
-        return InferqError(
-            "conflict", f"Another command has taken over the run in {printable(self._folder.where, 300)}."
-        )
+        return InferqError("conflict", f"Another command has taken over the run in {printable(self._out, 300)}.")

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
@@ -10,12 +10,14 @@ from urllib.parse import quote
 from inferq.display import redact, size
 from inferq.policy import Policy
 from inferq.runs.input.rows import InputRow
-from inferq.runs.output.parts import ShardInput, StagedRow
+from inferq.runs.output.parts import Previous, ShardInput, StagedRow
 from inferq.runs.sharding import Shard
 
 
-def pack(shard: Shard, kept: Collection[int], policy: Policy, max_bytes: int, file: IO[bytes]) -> ShardInput:
-    """Fills `file` with the images that must travel, end to end. Those of the `kept` rows are not needed."""
+def pack(
+    shard: Shard, previous: Sequence[Sequence[Previous | None]], policy: Policy, max_bytes: int, file: IO[bytes]
+) -> ShardInput:
+    """Fills `file` with the images that must travel, end to end. `previous` has a list for each output."""
 
     allowed_folder = functools.cache(lambda folder: (real := policy.allowed_file(Path(folder))) and Path(real).as_uri())
 
@@ -26,13 +28,11 @@ def pack(shard: Shard, kept: Collection[int], policy: Policy, max_bytes: int, fi
             return f"{uri.removesuffix('/')}/{quote(os.fsencode(name))}"
         return (real := policy.allowed_file(path)) and Path(real).as_uri()
 
-    def task(row: int, entry: InputRow) -> StagedRow:
+    def task(entry: InputRow, *before: Previous | None) -> StagedRow:
         source, data = entry.source, entry.data
-        if row in kept or entry.is_text:
-            return StagedRow(source, entry.size, entry.location)
         if entry.problem:
             return StagedRow(source, entry.size, code=entry.problem[0], message=entry.problem[1])
-        if entry.location:
+        if entry.location or entry.is_text or all(each and each.is_current for each in before):
             return StagedRow(source, entry.size, entry.location)
         if entry.path and (uri := in_place(entry.path)):
             return StagedRow(source, entry.size, uri)
@@ -48,7 +48,15 @@ def pack(shard: Shard, kept: Collection[int], policy: Policy, max_bytes: int, fi
 
     file.seek(0)
     file.truncate()
-    tasks = [task(row, entry) for row, entry in enumerate(shard.entries, shard.first)]
+    tasks = list(map(task, shard.entries, *previous))
     file.flush()
-    stamps = [entry.stamp for entry in shard.entries]
-    return ShardInput(shard.first, tasks, shard.columns, stamps if any(stamps) else (), sorted(kept))
+    stamps, boxes = [entry.stamp for entry in shard.entries], [entry.box for entry in shard.entries]
+    return ShardInput(
+        shard.first,
+        tasks,
+        shard.columns,
+        stamps if any(stamps) else (),
+        () if shard.entries[0].key is None else [entry.key or "" for entry in shard.entries],
+        boxes if any(boxes) else (),
+        previous if any(map(any, previous)) else (),
+    )

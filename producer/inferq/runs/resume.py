@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 from inferq.display import printable
 from inferq.errors import InferqError
@@ -12,19 +13,63 @@ from inferq.runs.input.sources import Sources
 from inferq.runs.options import Options
 from inferq.runs.output import failures
 from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder
-from inferq.runs.output.state import Finished, RunFile, finished_parts
+from inferq.runs.output.state import Finished, RunFile, find_run, finished_parts
 from inferq.runs.sharding import Shard, Sharder
-from inferq.specs import ModelSpec, split_ref
+from inferq.specs import ModelSpec, Shape, split_ref
 from inferq.texts import prompt_for
 
 Resolve = Callable[[str | None], Awaitable[ModelSpec]]
 
 
-def refusal(folder: Folder, difference: str) -> InferqError:
-    return InferqError(
-        "conflict",
-        f"{printable(folder.where, 300)} holds {difference}. Nothing was changed: choose another output, or remove it.",
+def refusal(folder: Folder, difference: str, *, or_update: bool = False) -> InferqError:
+    remedy = (
+        "add --update to bring it up to date, or choose another output"
+        if or_update
+        else "choose another output, or remove it"
     )
+    return InferqError("conflict", f"{printable(folder.where, 300)} holds {difference}. Nothing was changed: {remedy}.")
+
+
+async def binding_run(folder: Folder) -> RunFile | None:
+    """An attempt that stopped before it had anything to show binds nobody."""
+    run = await find_run(folder)
+    return run if run and (run.input_digest or await finished_parts(folder)) else None
+
+
+def inherited(options: Options, run: RunFile | None) -> Options:
+    """What the call leaves unsaid about its input is as the run has it."""
+    if run is None:
+        return options
+    names = ["key", "box_column"]
+    if options.update and options.column is None and options.text_column is None:
+        names += ["column", "text_column"]
+    return options.but(**{name: getattr(run, name) for name in names if getattr(options, name) is None})
+
+
+def input_fields(sources: Sources, options: Options) -> dict[str, Any]:
+    return {
+        "sources": sources.label,
+        "manifest_folders": tuple(sources.manifest_folders),
+        "key_column": sources.key_column,
+        "box_column": sources.box_column,
+        **options.model_dump(include={"column", "text_column", "key"}),
+    }
+
+
+def _answers(spec: ModelSpec, options: Options) -> dict[str, Any]:
+    """Those of --top-k and --detect that the model can give."""
+    return {
+        "top_k": options.top_k if spec.classes_output else None,
+        "detect": options.detect if spec.is_detector else None,
+    }
+
+
+def check_answers(runs: Sequence[RunFile], options: Options) -> None:
+    refs = " and ".join(run.ref for run in runs)
+    if options.top_k and not any(run.top_k for run in runs):
+        raise InferqError("bad_input", f"--top-k needs an output with labels or called logits, unlike those of {refs}.")
+    if options.detect is not None and all(run.detect is None for run in runs):
+        raise InferqError("bad_input", f"--detect needs the outputs logits and pred_boxes, unlike those of {refs}.")
 
 
 def _prompt(spec: ModelSpec, options: Options) -> str | None:
@@ -38,8 +83,12 @@ def _prompt(spec: ModelSpec, options: Options) -> str | None:
 def new_run(run_id: str, sources: Sources, spec: ModelSpec, options: Options) -> RunFile:
     prompt = _prompt(spec, options)
     half = spec if prompt is None else spec.text_half()
-    output = spec.image_output(options.output) if prompt is None else half.embedding_output(options.output)
-    shape = half.embedding_shape(output)
+    answers, embedding = _answers(spec, options), half.embedding
+    output: str | None = None
+    shape: Shape | None = (0,)  # for a model that only gives answers
+    if options.output or not (spec.image and embedding) or embedding.output or {*answers.values()} == {None}:
+        output = spec.image_output(options.output) if prompt is None else half.embedding_output(options.output)
+        shape = half.embedding_shape(output)
     if not options.per_image and (shape is None or -1 in shape):
         raise InferqError(
             "bad_input", f"The embeddings of {spec.ref} vary in shape, so they cannot share a file. Use --per-image."
@@ -54,12 +103,12 @@ def new_run(run_id: str, sources: Sources, spec: ModelSpec, options: Options) ->
         prompt=prompt,
         per_image=options.per_image,
         shape=shape,
-        sources=sources.label,
-        manifest_folders=tuple(sources.manifest_folders),
         first_part_rows=first,
         max_part_rows=most,
         chunk_bytes=CHUNK_BYTES,
         created=time.time(),
+        **answers,
+        **input_fields(sources, options),
     )
 
 
@@ -73,9 +122,9 @@ async def same_model(folder: Folder, run: RunFile, options: Options, resolve: Re
     """The version that began the run, even if a newer one has been added since."""
     if (options.text_column is None) != (run.prompt is None):
         raise refusal(folder, f"a run of {run.noun}s")
-    if options.model not in (None, run.model, run.ref):
-        asked = await resolve(options.model)
-        if asked.name != run.model or (split_ref(options.model or "")[1] and asked.version != run.version):
+    if (model := options.models[0]) not in (None, run.model, run.ref):
+        asked = await resolve(model)
+        if asked.name != run.model or (split_ref(model or "")[1] and asked.version != run.version):
             raise refusal(folder, f"a run of {run.ref}, not of {asked.ref}")
     try:
         spec = await resolve(run.ref)
@@ -89,18 +138,32 @@ async def same_model(folder: Folder, run: RunFile, options: Options, resolve: Re
         raise refusal(folder, f"a run of another {run.ref}, with other weights, preprocessing or precision")
     if options.output not in (None, run.output):
         raise refusal(folder, f"a run of the model's output {run.output}")
-    if _prompt(spec, options) != run.prompt:
+    if not (options.update and options.prompt is None) and _prompt(spec, options) != run.prompt:
         raise refusal(folder, f"a run with the prompt {printable(run.prompt or '', 200)!r}")
-    if options.per_image != run.per_image:
+    for name, value in _answers(spec, options).items():
+        if value not in (None, own := getattr(run, name)):
+            option = "--" + name.replace("_", "-")
+            raise refusal(folder, f"a run made {f'without {option}' if own is None else f'with {option} {own}'}")
+    if options.per_image != run.per_image and (options.per_image or not options.update):
         raise refusal(folder, f"a run made {'with' if run.per_image else 'without'} --per-image")
     return spec
+
+
+def same_columns(folder: Folder, run: RunFile, sources: Sources) -> None:
+    pairs = {"--key": (run.key_column, sources.key_column), "--box-column": (run.box_column, sources.box_column)}
+    for option, (own, given) in pairs.items():
+        if own != given:
+            made = f"with {option} {printable(own, 80)}" if own else f"without {option}"
+            raise refusal(folder, f"a run made {made}", or_update=True)
 
 
 def check_shard(folder: Folder, run: RunFile, shard: Shard, finished: Mapping[int, Finished]) -> None:
     if shard.part in finished and not shard.matches(finished[shard.part]):
         last = shard.first + max(len(shard.entries), finished[shard.part].rows) - 1
         raise refusal(
-            folder, f"a run of other input ({run.sources}): something in rows {shard.first:,} to {last:,} differs"
+            folder,
+            f"a run of other input ({run.sources}): something in rows {shard.first:,} to {last:,} differs",
+            or_update=True,
         )
 
 
@@ -120,5 +183,5 @@ async def check_input(
     if shards.parts <= last or run.input_digest not in (None, shards.digest):
         count = f"{run.counts.rows:,} rows" if run.counts.rows else "more rows"
         difference = "other rows" if run.counts.rows == shards.rows else f"{count}, and this input has {shards.rows:,}"
-        raise refusal(folder, f"a run of other input ({run.sources}): it had {difference}")
+        raise refusal(folder, f"a run of other input ({run.sources}): it had {difference}", or_update=True)
     return outdated

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from inferq.runs import passwords
-from inferq.runs.input.rows import Chunk, InputRow, join
+from inferq.runs.input.rows import Chunk, InputRow, join, python_values
 from inferq.runs.output import parts
 from inferq.runs.output.state import Finished, RunFile
 from inferq.specs import ModelSpec, Shape
@@ -169,8 +169,4 @@ def _columns(pieces: list[Chunk]) -> pa.Table | None:
 
 
 def _values(columns: pa.Table | None) -> list[object]:
-    if columns is None:
-        return []
-    # Python has no type for nanoseconds.
-    plain = (each.cast(pa.string()) if pa.types.is_temporal(each.type) else each for each in columns.columns)
-    return [each.to_pylist() for each in plain]
+    return [] if columns is None else list(map(python_values, columns.columns))

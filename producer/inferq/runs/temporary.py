@@ -1,6 +1,7 @@
 """Temporary files, and the error for a disk that has no room for them."""
 
 import contextlib
+import sqlite3
 import tempfile
 from collections.abc import Iterator
 
@@ -23,4 +24,23 @@ def writing(what: str) -> Iterator[None]:
             "bad_input",
             f"{what} cannot be written in {folder}: {error.strerror}. "
             "Make room there or set TMPDIR to another folder, then repeat the command.",
+        ) from None
+
+
+def database() -> sqlite3.Connection:
+    """An empty one that spills to a temporary file, which goes with it. One thread at a time may use it."""
+    connection = sqlite3.connect("", check_same_thread=False)
+    connection.executescript("PRAGMA page_size = 8192; PRAGMA cache_size = -32768; PRAGMA journal_mode = OFF")
+    return connection
+
+
+@contextlib.contextmanager
+def indexing() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise TemporaryFileError(
+            "bad_input",
+            f"The index of the run's keys cannot be written ({error}). "
+            "Make room in TMPDIR, or without that in /var/tmp, then repeat the command.",
         ) from None

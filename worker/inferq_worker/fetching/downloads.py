@@ -2,13 +2,14 @@
 
 import asyncio
 import errno
+import hashlib
 import os
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
@@ -28,6 +29,34 @@ _AS_IS = "".join(map(chr, range(0x21, 0x7F)))
 OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 """These come from the worker's own limits, whatever it was reading."""
 _DENIED = "inferq: not a public address"
+
+
+class Version(NamedTuple):
+    """What a download says of itself. Given back as `unless`, the `validator` spares the download of the same file."""
+
+    validator: str = ""
+    moved_to: str | None = None
+    is_unchanged: bool = False
+
+
+def validator(address: str, header: str, value: str) -> str:
+    """It holds for one address only: a placeholder that a URL now redirects to may well be "not modified"."""
+    return f"{hashlib.blake2b(address.encode(), digest_size=6).hexdigest()} {header} {value}"
+
+
+def _validator_of(url: URL, headers: Mapping[str, str]) -> str:
+    """A time of modification counts once its second is over, since the file might change again within that."""
+    etag, modified = headers.get("ETag"), headers.get("Last-Modified")
+    header, value = (
+        ("If-None-Match", etag) if etag else ("If-Modified-Since", modified != headers.get("Date") and modified)
+    )
+    is_usable = value and len(value) < 256 and value.isascii() and value.isprintable()
+    return validator(str(url), header, value) if value and is_usable else ""
+
+
+def _condition(url: URL, unless: str) -> dict[str, str]:
+    _, header, value = [*unless.split(" ", 2), "", ""][:3]
+    return {header: value} if header.startswith("If-") and unless == validator(str(url), header, value) else {}
 
 
 class Sink(Protocol):
@@ -94,21 +123,23 @@ class Downloader:
             raise OSError(errno.EACCES, _DENIED)
         return socket.socket(family, kind, protocol)
 
-    async def download(self, url: URL, name: str, sink: Sink, on_fault: Callable[[OriginFault], None]) -> None:
+    async def download(
+        self, url: URL, name: str, sink: Sink, on_fault: Callable[[OriginFault], None], unless: str = ""
+    ) -> Version:
         """Fills `sink`, trying again after faults that may pass, all within the time limit."""
         settings = self._settings
 
-        async def attempt() -> None:
+        async def attempt() -> Version:
             sink.clear()
             try:
-                await self._follow(url, name, sink)
+                return await self._follow(url, name, sink, unless)
             except OriginFault as fault:
                 on_fault(fault)
                 raise
 
         try:
             async with asyncio.timeout(settings.download_seconds):
-                await self._backoff.retry(attempt)
+                return await self._backoff.retry(attempt)
         except TimeoutError:
             what = f"had sent only {size(sink.size)}" if sink.size else "had not answered"
             late = OriginFault(
@@ -117,14 +148,18 @@ class Downloader:
             on_fault(late)
             raise late from None
 
-    async def _follow(self, url: URL, name: str, sink: Sink) -> None:
-        shown = name
+    async def _follow(self, url: URL, name: str, sink: Sink, unless: str) -> Version:
+        shown, moved_to = name, None
         for _ in range(self._settings.download_redirects + 1):
+            condition = _condition(url, unless) if unless else None
             try:
-                async with self.session_for(url).get(url, allow_redirects=False) as response:
+                async with self.session_for(url).get(url, allow_redirects=False, headers=condition) as response:
                     location = response.headers.get("Location")
+                    if condition and response.status == 304:
+                        return Version(unless, moved_to, is_unchanged=True)
                     if response.status not in _REDIRECTS or not location:
-                        return await self._read(response, shown, sink)
+                        await self._read(response, shown, sink)
+                        return Version(_validator_of(url, response.headers), moved_to)
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 raise explain(error, url, shown) from None
             try:
@@ -132,6 +167,7 @@ class Downloader:
             except (InferqError, ValueError):
                 raise denied(name, f"it redirects to {redact(location)}, which is not an http(s) URL") from None
             shown = f"{name}, redirected to {redact(str(url))},"
+            moved_to = str(url.with_user(None)).partition("?")[0]  # Its query may be a signature.
         raise InferqError("fetch_failed", f"{name} redirects more than {self._settings.download_redirects} times.")
 
     async def _read(self, response: aiohttp.ClientResponse, name: str, sink: Sink) -> None:

@@ -22,7 +22,7 @@ from inferq.policy import Policy, path_of
 from inferq.settings import Settings
 from inferq.storage.layout import split_uri
 from inferq.storage.s3 import Storage
-from inferq_worker.fetching.downloads import OWN_ERRORS, Downloader, as_given, denied, too_large
+from inferq_worker.fetching.downloads import OWN_ERRORS, Downloader, Version, as_given, denied, too_large, validator
 from inferq_worker.fetching.hosts import Host
 from inferq_worker.fetching.spool import Spool
 from inferq_worker.work.backlog import Lane
@@ -34,6 +34,9 @@ _REMEMBERED_SECONDS = 60
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.ENOTCONN)  # of a network's disk
 
 
+_UNKNOWN = Version()
+
+
 @dataclass(frozen=True)
 class ImageBytes:
     """An image at hand. `read` may block, so it is called in a thread, unless the image is `small` and in memory."""
@@ -41,6 +44,8 @@ class ImageBytes:
     name: str
     read: Callable[[], bytes]
     small: bool = False
+    version: Version = _UNKNOWN
+    """If that says it is unchanged, there is nothing to read."""
 
     async def sha256(self) -> str:
         def digest() -> str:
@@ -50,10 +55,14 @@ class ImageBytes:
 
 
 class ImageLocation(NamedTuple):
-    """An image at an http(s), s3 or file URI. One that a client `staged` has that name, and needs no permission."""
+    """An image at an http(s), s3 or file URI. One that a client `staged` has that name, and needs no permission.
+
+    It is not downloaded if it still has the validator `unless`.
+    """
 
     uri: str
     staged: str | None = None
+    unless: str = ""
 
 
 class _Turn:
@@ -92,7 +101,7 @@ class Fetcher:
         if isinstance(image, ImageBytes):
             yield image
             return
-        location, staged = image
+        location, staged, unless = image
         scheme = location[:7].lower()
         if scheme == "file://":
             yield self._file(location)
@@ -104,19 +113,21 @@ class Fetcher:
             name = staged or (printable(location, 300) if scheme.startswith("s3://") else redact(location))
             if not scheme.startswith("s3://"):
                 url = as_given(location)
-                download = partial(self.downloader.download, url, name, turn.spool)
-                await self._from_host(f"{url.raw_host}:{url.port}", name, turn, download)
+                download = partial(self.downloader.download, url, name, turn.spool, unless=unless)
+                version = await self._from_host(f"{url.raw_host}:{url.port}", name, turn, download)
             elif staged:
-                await self._s3(location, name, turn.spool)
+                version = await self._s3(location, name, turn.spool)
             elif self._policy.allows_s3(location):
-                download = partial(self._from_bucket, location, name, turn.spool)
-                await self._from_host(f"the bucket {printable(split_uri(location)[0], 80)}", name, turn, download)
+                download = partial(self._from_bucket, location, name, turn.spool, unless)
+                version = await self._from_host(
+                    f"the bucket {printable(split_uri(location)[0], 80)}", name, turn, download
+                )
             else:
                 raise denied(name, "workers may not read that bucket or prefix")
             if item:
                 item.spent("fetch", time.perf_counter() - started)
                 item.unpark()
-            yield ImageBytes(name, turn.spool.read, small=turn.spool.in_memory)
+            yield ImageBytes(name, turn.spool.read, turn.spool.in_memory, version)
         finally:
             turn.spool.clear()
             if not turn.slow:
@@ -127,8 +138,12 @@ class Fetcher:
             return await asyncio.to_thread(image.read)
 
     async def _from_host(
-        self, origin: str, name: str, turn: _Turn, download: Callable[[Callable[[OriginFault], None]], Awaitable[None]]
-    ) -> None:
+        self,
+        origin: str,
+        name: str,
+        turn: _Turn,
+        download: Callable[[Callable[[OriginFault], None]], Awaitable[Version]],
+    ) -> Version:
         """`download` is given the function to tell of each fault that may pass."""
         loop = asyncio.get_running_loop()
         host = self._hosts.get(origin) or self._hosts.setdefault(origin, Host(origin, self._settings.host_connections))
@@ -142,8 +157,9 @@ class Fetcher:
             host.slow += turn.slow
             try:
                 await host.wait_if_throttled()
-                await download(host.on_fault)
+                version = await download(host.on_fault)
                 host.on_success()
+                return version
             except InferqError as error:
                 if not isinstance(error, OriginFault):
                     host.on_answer()
@@ -159,10 +175,12 @@ class Fetcher:
             elif not host.users:
                 del self._hosts[origin]
 
-    async def _from_bucket(self, uri: str, name: str, spool: Spool, on_fault: Callable[[OriginFault], None]) -> None:
+    async def _from_bucket(
+        self, uri: str, name: str, spool: Spool, unless: str, on_fault: Callable[[OriginFault], None]
+    ) -> Version:
         """Reads a caller's own object. Its bucket is an origin like any other, unless all of S3 is at fault."""
         try:
-            await self._s3(uri, name, spool)
+            return await self._s3(uri, name, spool, unless)
         except InferqError as error:
             if error.code != "forbidden" and not isinstance(error, Unavailable):
                 raise
@@ -174,11 +192,14 @@ class Fetcher:
             on_fault(fault)
             raise fault from None
 
-    async def _s3(self, uri: str, name: str, spool: Spool) -> None:
+    async def _s3(self, uri: str, name: str, spool: Spool, unless: str = "") -> Version:
         limit = self._settings.max_image_bytes
         stored = await self._storage.head(uri) if "/" in uri[5:].rstrip("/") else None
         if stored is None:
             raise InferqError("fetch_failed", f"{name} does not exist in S3.")
+        version = Version(validator(uri, "ETag", stored.etag) if stored.etag else "")
+        if unless and unless == version.validator:
+            return version._replace(is_unchanged=True)
         if stored.size > limit:
             raise too_large(name, limit)
         if stored.size > spool.room:
@@ -186,6 +207,7 @@ class Fetcher:
                 await self._storage.download(uri, file)
         else:
             spool.write(await self._storage.get(uri) or b"")
+        return version
 
     def _file(self, uri: str) -> ImageBytes:
         path, limit = path_of(uri), self._settings.max_image_bytes

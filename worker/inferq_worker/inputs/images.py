@@ -1,40 +1,45 @@
-"""Images as inputs: each is decoded and resized, on a thread or with its batch on a GPU, and gives one embedding."""
+"""Images as inputs: each is decoded and resized, on a thread or with its batch on a GPU."""
 
 import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from inferq.errors import InferqError
 from inferq.settings import Settings
 from inferq.specs import ModelSpec
-from inferq.tensors import Array, Tensors, fits, show_shape
+from inferq.tensors import Tensors
 from inferq_models.images import feed, gpu_layout
-from inferq_models.images.pixels import NeedsMemory, to_pixels
-from inferq_models.runtime import pooling
+from inferq_models.images.geometry import Region
+from inferq_models.images.pixels import NeedsMemory, decode
 from inferq_worker.batching.batcher import Batcher, BatchPolicy
 from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.fetching.fetcher import ImageBytes
 from inferq_worker.inputs.kind import InputKind, StartAgain
 from inferq_worker.inputs.large_images import LargeImages
+from inferq_worker.inputs.readings import Reading
 from inferq_worker.serving.base import LoadedModel
 from inferq_worker.work.backlog import Lane
 from inferq_worker.work.item import Item
 
 
-class ImageInput(NamedTuple):
-    """`output` is the one that the caller chose, if any. A large image has the `memory` that its decoding takes."""
+@dataclass
+class ImageInput:
+    """A large image has the `memory` that its decoding takes. Decoding on the CPU sets the `region`."""
 
     image: ImageBytes
-    output: str | None
+    reading: Reading
+    box: Region | None = None
     memory: int = 0
     cpu_only: bool = False
+    region: Region | None = None
 
 
-_Decoding = tuple[LoadedModel, ImageBytes]
+_Decoding = tuple[LoadedModel, ImageInput]
 _CPU_DEPTH = 4  # pictures for each core
 
 
-class Images(InputKind[ImageInput, Array]):
+class Images(InputKind[ImageInput, Any]):
     def __init__(self, settings: Settings, cores: int, watchdog: Watchdog) -> None:
         self._max_pixels = settings.max_image_pixels
         self._cores = cores
@@ -57,7 +62,7 @@ class Images(InputKind[ImageInput, Array]):
     def check(self, spec: ModelSpec, value: ImageInput) -> Sequence[str]:
         if value.memory:
             self._large.check(value.memory, value.image.name)
-        return (spec.image_output(value.output),)
+        return value.reading.outputs(spec)
 
     def room(self, item: Item, model: LoadedModel, value: ImageInput) -> contextlib.AbstractAsyncContextManager[object]:
         return self._large.slot(item) if value.memory else model.ready[item.delivery.lane]
@@ -67,7 +72,7 @@ class Images(InputKind[ImageInput, Array]):
 
     async def _prepare(self, item: Item, model: LoadedModel, value: ImageInput) -> Tensors:
         """The CPU decodes what it can without a queue forming, and a GPU the rest."""
-        decoding, may_use_gpu = (model, value.image), model.decoder and not value.cpu_only and not value.memory
+        decoding, may_use_gpu = (model, value), model.decoder and not value.cpu_only and not value.memory
         is_busy = self._on_cpu >= _CPU_DEPTH * self._cores
         if may_use_gpu and is_busy and (inputs := await self._inspector.submit(item, decoding)):
             self.cost = self._inspector.row_seconds or 0
@@ -84,31 +89,22 @@ class Images(InputKind[ImageInput, Array]):
         try:
             inputs = await (self._large.decode(item, decoding, memory) if memory else decoder.submit(item, decoding))
         except NeedsMemory as need:
-            raise StartAgain(value._replace(memory=need.count)) from None
+            raise StartAgain(replace(value, memory=need.count)) from None
         finally:
             self._on_cpu -= 1
         used = self._large.decoder if memory else decoder
         self.cost = (used.row_seconds or 0) * self._cores / used.policy.threads
         return inputs
 
-    def finish(self, model: LoadedModel, value: ImageInput, outputs: Tensors) -> Array:
+    def finish(self, model: LoadedModel, value: ImageInput, outputs: Tensors) -> Any:
         if feed.DECODED in outputs and not outputs[feed.DECODED].all():
-            raise StartAgain(value._replace(cpu_only=True))
-        spec, output = model.spec, model.spec.embedding_output(value.output)
-        vector = pooling.extract(spec, output, outputs[output])
-        # Nothing else holds Python code to its config, and a run's rows have to fit one array.
-        if spec.platform != "onnx" and not fits(vector.shape, shape := spec.embedding_shape(output)):
-            raise InferqError(
-                "model_failed",
-                f"{spec.ref} gave an embedding of {show_shape(vector.shape)}, not {show_shape(shape)}. "
-                f"Correct the model, or the dims of {output} in its config.",
-            )
-        return vector
+            raise StartAgain(replace(value, cpu_only=True))
+        return value.reading.read(model, outputs, value.region)
 
     def _inspect(self, batch: list[_Decoding]) -> list[Tensors | None]:
-        ((model, image),) = batch
+        ((model, value),) = batch
         assert model.decoder and model.spec.image and model.spec.image.preprocess
-        most_pixels, data = min(self._max_pixels, model.decoder.most_pixels), image.read()
+        most_pixels, data = min(self._max_pixels, model.decoder.most_pixels), value.image.read()
         layout = gpu_layout.inspect(data, model.spec.image.preprocess, most_pixels)
         return [layout and feed.feed_gpu(data, layout)]
 
@@ -119,10 +115,12 @@ class Images(InputKind[ImageInput, Array]):
             return [need.with_traceback(None)]  # Its frames would keep the file in memory while it waits.
 
     def _decode(self, decoding: _Decoding, max_bytes: int) -> Tensors:
-        model, image = decoding
-        spec = model.spec
+        model, value = decoding
+        spec, image = model.spec, value.image
         assert spec.image
         if (steps := spec.image.preprocess) is None:
+            if value.box:
+                raise InferqError("bad_input", f"{spec.ref} decodes pictures itself, so it cannot be given a box.")
             return feed.feed_file(spec, image.read())
-        pixels = to_pixels(image.read(), steps, max_pixels=self._max_pixels, name=image.name, max_bytes=max_bytes)
+        pixels, value.region = decode(image.read(), steps, self._max_pixels, image.name, max_bytes, value.box)
         return {feed.PIXELS: pixels[None]} if model.takes_pixels else feed.feed(spec, pixels)

@@ -33,22 +33,22 @@ class PlainTensors(InputKind[TensorInput, Tensors]):
     def finish(self, model: LoadedModel, value: TensorInput, outputs: Tensors) -> Tensors:
         if value.joined:
             model.check_rows(outputs, len(next(iter(value.inputs.values()))))
-        return _ranked(model, outputs, value.top_k) if value.top_k else outputs
+        return ranked(model, outputs, value.top_k) if value.top_k else outputs
 
 
-def _ranked(model: LoadedModel, outputs: Tensors, count: int) -> Tensors:
+def ranked(model: LoadedModel, outputs: Tensors, count: int) -> Tensors:
     """The `count` highest values along each output's last axis, after dropping axes of length one behind it."""
-    ranked: Tensors = {}
+    found: Tensors = {}
     for name, array in outputs.items():
         scores = np.atleast_1d(array)
         while scores.ndim > 2 and scores.shape[-1] == 1:
             scores = scores[..., 0]
         order = tensors.ranking(scores, count)
-        ranked[f"{name}_scores"] = np.take_along_axis(scores, order, axis=-1)
-        ranked[f"{name}_indices"] = order.astype(np.int64)
+        found[f"{name}_scores"] = np.take_along_axis(scores, order, axis=-1)
+        found[f"{name}_indices"] = order.astype(np.int64)
         if name in model.labels:
-            ranked[f"{name}_labels"] = _labelled(order, model.labels[name])
-    return ranked
+            found[f"{name}_labels"] = _labelled(order, model.labels[name])
+    return found
 
 
 def _labelled(indices: Array, labels: list[str]) -> Array:

@@ -92,7 +92,7 @@ class Texts(InputKind[Sequence[Tokens], Array]):
 
     async def tokenise(self, item: Item, value: TextInput) -> list[Tokens]:
         characters = sum(map(len, value.texts)) + len(value.prompt or value.query or "") * len(value.texts)
-        with await self._models.acquire(item.delivery.model) as model:
+        with await self._models.acquire(item.model) as model:
             model.spec.text_half(reranks=value.query is not None)
             if item.delivery.lane is Lane.JOBS and characters + 20 * len(value.texts) < _INLINE_CHARACTERS:
                 tokens = _encode(model, value)

@@ -7,6 +7,7 @@ from inferq.messages import EmbedRequest
 from inferq_worker.context import Context
 from inferq_worker.fetching.fetcher import ImageBytes, ImageLocation
 from inferq_worker.inputs.images import ImageInput
+from inferq_worker.inputs.readings import Embedding
 from inferq_worker.jobs import storing
 from inferq_worker.work.item import Item
 
@@ -15,8 +16,10 @@ async def run(context: Context, item: Item) -> list[dict[str, Any]]:
     request: EmbedRequest = item.delivery.request(item.id)
     ref = item.delivery.ref
     output = request.output and (await context.spec(ref)).other_output(request.output)
-    async with context.fetcher.open(_image(context, item, request), item) as image:
-        compute = functools.partial(context.pipeline.compute, item, context.images, ImageInput(image, output))
+    async with context.fetcher.open(image_of(context, item, request), item) as image:
+        compute = functools.partial(
+            context.pipeline.compute, item, context.images, ImageInput(image, Embedding(output))
+        )
         if request.store is False:
             return [await storing.unstored(context, item, await compute())]
         uri = context.layout.by_hash(ref, await image.sha256(), output)
@@ -24,7 +27,7 @@ async def run(context: Context, item: Item) -> list[dict[str, Any]]:
     return [await storing.stored(context, item, request, uri, npy, output)]
 
 
-def _image(context: Context, item: Item, request: EmbedRequest) -> ImageLocation | ImageBytes:
+def image_of(context: Context, item: Item, request: EmbedRequest) -> ImageLocation | ImageBytes:
     name = request.name or "The image"
     if (data := request.data) is not None:
         return ImageBytes(name, lambda: data, small=True)

@@ -1,4 +1,6 @@
-"""The `infer` job: tensors in, tensors out. Small jobs of one shape go as a group, and a lone job is a group of one."""
+"""The `infer` job: tensors or an image in, tensors out.
+
+Small jobs of one shape go as a group, and a lone job is a group of one."""
 
 import asyncio
 import contextlib
@@ -8,13 +10,16 @@ from typing import Any
 
 from inferq import tensors
 from inferq.errors import InferqError
-from inferq.messages import InferRequest, Packed
+from inferq.messages import EmbedRequest, InferRequest, Packed
 from inferq.records import INLINE_OUTPUT_BYTES
 from inferq.submit import STAGING_SECONDS
 from inferq.tensors import Tensors
 from inferq_worker.batching.collator import STACKING
 from inferq_worker.context import Context
+from inferq_worker.inputs.images import ImageInput
+from inferq_worker.inputs.readings import Outputs
 from inferq_worker.inputs.tensors import TensorInput
+from inferq_worker.jobs.embed import image_of
 from inferq_worker.work.delivery import Delivery
 from inferq_worker.work.item import Item
 
@@ -53,9 +58,14 @@ async def run(context: Context, item: Item) -> list[dict[str, Any]]:
     """A result for each of the item's jobs."""
     requests: list[InferRequest] = [item.delivery.request(job) for job in item.ids]
     first, count = requests[0], len(requests)
-    async with _fetched(context, item, requests) as inputs:
-        value = TensorInput(inputs, first.outputs, first.top_k, joined=count > 1)
-        outputs = await context.pipeline.compute(item, context.tensors, value)
+    if first.image:
+        async with context.fetcher.open(image_of(context, item, EmbedRequest(**first.image)), item) as image:
+            picture = ImageInput(image, Outputs(first.outputs, first.top_k), cpu_only=True)
+            outputs = await context.pipeline.compute(item, context.images, picture)
+    else:
+        async with _fetched(context, item, requests) as inputs:
+            value = TensorInput(inputs, first.outputs, first.top_k, joined=count > 1)
+            outputs = await context.pipeline.compute(item, context.tensors, value)
     limit = _INLINE_BYTES_WHEN_SHORT if context.redis_is_short else INLINE_OUTPUT_BYTES
     if sum(map(tensors.weight, outputs.values())) <= count * limit:
         return _inline(tensors.pack_all(outputs), count)

@@ -2,21 +2,16 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from inferq.display import printable
 from inferq.errors import InferqError, ModelFault
 from inferq.messages import ShardRequest
-from inferq.runs.output.parts import Checkpoint, ShardInput, StagedRow
-from inferq.runs.output.state import Effort, Failure
-from inferq.tensors import Array
+from inferq.runs.output.parts import STALE, Checkpoint, ShardInput
+from inferq.runs.output.state import Effort
 from inferq_worker.context import Context
-from inferq_worker.fetching.fetcher import ImageBytes, ImageLocation
-from inferq_worker.inputs.images import ImageInput
-from inferq_worker.inputs.texts import TextInput
+from inferq_worker.jobs.bulk_row import BulkRows
 from inferq_worker.work.blame import Blame, blame, may_wait
 from inferq_worker.work.delivery import Delivery
 from inferq_worker.work.errors import HostPaused, WorkLost
@@ -37,6 +32,7 @@ class ShardRows:
         context: Context,
         delivery: Delivery,
         request: ShardRequest,
+        rows: BulkRows,
         shard: ShardInput,
         checkpoint: str,
     ) -> None:
@@ -45,11 +41,11 @@ class ShardRows:
         self._context = context
         self._delivery = delivery
         self._request = request
+        self._rows = rows
         self._shard = shard
         self._fresh = Checkpoint(request.attempt)
         self._pending: dict[int, Item] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._truncated: dict[int, bool] = {}
         self._precisions: set[str] = set()
         self._obstacles: list[InferqError] = []
         self._known = self._computed = self._model_failures = 0
@@ -60,18 +56,22 @@ class ShardRows:
 
         If some rows must wait for their origin, the others are saved, and the fault of one is raised.
         """
-        self._fresh, known = earlier, earlier.rows
-        self._known = len(known)
-        work = []
-        for row, task in enumerate(self._shard.tasks, self._shard.first):
+        self._fresh, known, work = earlier, earlier.rows, []
+        self._known, earlier_results = len(known), bool(earlier.results)
+        for at, task in enumerate(self._shard.tasks):
+            row = self._shard.first + at
             if task.code:
-                self._fresh.vectors.pop(row, None)
-                self._fresh.failures[row] = Failure(task.source, row, task.code, task.message)
-            elif row not in known:
+                self._fresh.results.pop(row, None)
+                self._fresh.failures[row] = self._shard.failure(row, task.code, task.message)
+            elif row in known:
+                continue
+            elif self._shard.previous and (results := self._rows.if_current(at)):
+                self._fresh.results[row] = results
+            else:
                 self._pending[row] = Item(self._delivery, [str(row)])
-                work.append(asyncio.create_task(self._embed(row, task, pack)))
+                work.append(asyncio.create_task(self._embed(row, pack)))
         self._context.backlog.activate(self._delivery.load, len(work))
-        self._context.backlog.set_unsaved(self._delivery.load, len(work))
+        self._context.backlog.set_unsaved(self._delivery.load, len(self._shard.tasks) - len(known))
         everything = asyncio.gather(*work)
         async with self.saved_if_stopped():
             try:
@@ -85,7 +85,7 @@ class ShardRows:
             await self._save()
             raise max(self._obstacles, key=lambda error: isinstance(error, HostPaused))
         outcomes = await self._gathered()
-        if not outcomes.vectors and self._model_failures >= _MODEL_FAILURES:
+        if not (self._rows.computed or earlier_results) and self._model_failures >= _MODEL_FAILURES:
             self._blame_model(outcomes)
         if len(outcomes.rows) < len(self._shard.tasks):
             raise WorkLost  # A worker that had lost this shard replaced the checkpoint with its own.
@@ -100,13 +100,11 @@ class ShardRows:
                 await asyncio.wait_for(self._save(), _LAST_SAVE_SECONDS)
             raise
 
-    async def _embed(self, row: int, task: StagedRow, pack: int) -> None:
-        item = self._pending[row]
+    async def _embed(self, row: int, pack: int) -> None:
+        item, at = self._pending[row], row - self._shard.first
         try:
             async with self._context.pipeline.tracking(item):
-                is_image = self._request.prompt is None
-                self._fresh.vectors[row] = await (self._image(item, task, pack) if is_image else self._text(item, task))
-            self._truncated[row] = bool(item.truncated)
+                self._fresh.results[row] = await self._rows.embed(item, at, pack)
             self._delivery.progressed = True
             if item.precision:
                 self._precisions.add(item.precision)
@@ -118,36 +116,13 @@ class ShardRows:
                 del self._pending[row]
                 return
             self._model_failures += error.code == "model_failed"
-            self._fresh.failures[row] = Failure(task.source, row, error.code, error.message)
+            self._fresh.failures[row] = self._shard.failure(row, error.code, error.message)
+            if blame(error) is Blame.ORIGIN and (kept := self._rows.if_kept(at)):
+                self._fresh.results[row] = [each._replace(validator=STALE) for each in kept]
         del self._pending[row]
         self._computed += 1
         for stage, seconds in item.timings.items():
             self._seconds[stage] += seconds
-
-    async def _image(self, item: Item, task: StagedRow, pack: int) -> Array:
-        context = self._context
-        image: ImageLocation | ImageBytes = ImageLocation(task.location)
-        if not task.location:
-            image = ImageBytes(
-                printable(task.source, 300), lambda: os.pread(pack, task.length, task.offset) if task.length else b""
-            )
-        async with context.fetcher.open(image, item) as fetched:
-            return await context.pipeline.compute(item, context.images, ImageInput(fetched, self._request.output))
-
-    async def _text(self, item: Item, task: StagedRow) -> Array:
-        texts = self._context.texts
-        tokens = await texts.tokenise(item, TextInput([task.source], self._request.prompt, literal=True))
-        return (await self._context.pipeline.compute(item, texts, tokens)).reshape(-1)
-
-    async def count_truncated(self, outcomes: Checkpoint) -> int:
-        """Of the embedded texts. Those that came from a checkpoint are tokenised for this."""
-        if self._request.prompt is None:
-            return 0
-        shard, item = self._shard, Item(self._delivery, [""])
-        earlier = [shard.tasks[row - shard.first].source for row in outcomes.vectors.keys() - self._truncated.keys()]
-        if earlier:
-            await self._context.texts.tokenise(item, TextInput(earlier, self._request.prompt, literal=True))
-        return item.truncated + sum(self._truncated.values())
 
     def _blame_model(self, outcomes: Checkpoint) -> None:
         """A model that fails on every input that inferq prepared for it is at fault, not the inputs."""
@@ -183,9 +158,7 @@ class ShardRows:
         outcomes = await self._gathered()
         await self._context.storage.put(self.checkpoint, await asyncio.to_thread(outcomes.encode, self._shard))
         self.has_saved = True
-        for row in moved:
-            self._fresh.vectors.pop(row, None)
-            self._fresh.failures.pop(row, None)
+        self._fresh.forget(moved)
         request = self._request
         await self._context.runs.step("saved", request.run, request.attempt, part=request.part, rows=len(outcomes.rows))
         self._lighten()

@@ -43,9 +43,9 @@ class Pipeline:
             item.done()
 
     async def compute(self, item: Item, kind: InputKind[T, R], value: T) -> R:
-        """Takes a fetched input through the model of the item's message."""
+        """Takes a fetched input through the item's model."""
         delivery = item.delivery
-        with await self._models.acquire(delivery.model) as model:
+        with await self._models.acquire(item.model) as model:
             while True:
                 outputs = kind.check(model.spec, value)
                 # A suspect runs alone, so it needs no room, and must not keep others from it while it waits.
@@ -53,7 +53,7 @@ class Pipeline:
                 try:
                     async with room, self._isolation.risky(item):
                         results = await kind.run(item, model, value, outputs)
-                    delivery.backlog.costs[delivery.model] = model.cost + kind.cost
+                    delivery.backlog.costs[item.model] = model.cost + kind.cost
                     return kind.finish(model, value, results)
                 except StartAgain as need:
                     value = need.value

@@ -11,6 +11,8 @@ class Item:
 
     def __init__(self, delivery: Delivery, ids: Sequence[str]) -> None:
         self.delivery = delivery
+        self.model = delivery.model
+        """The one that it goes through next. A bulk row may have several."""
         self.ids = ids
         self.id = ids[0]
         self.timings: dict[str, float] = {}

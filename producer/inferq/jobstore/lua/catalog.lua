@@ -22,7 +22,9 @@ elseif a.step == 'retire' then
   -- Once the version is out of the cache no submit can name it, so the count cannot rise again.
   local jobs, runs = tonumber(call('HGET', NEEDS, a.ref) or 0), 0
   for _, run in ipairs(call('ZRANGE', ACTIVE, 0, -1)) do
-    if call('HGET', RUN .. run, 'model') == a.ref then runs = runs + 1 end
+    for ref in string.gmatch(call('HGET', RUN .. run, 'model') or '', '%S+') do
+      if ref == a.ref then runs = runs + 1 end
+    end
   end
   if jobs + runs == 0 then call('HDEL', CATALOG, a.ref, a.name) end
   return {jobs, runs}

@@ -39,9 +39,7 @@ elseif a.step == 'saved' then
 elseif a.step == 'done' then
   if call('EXISTS', LEASE .. a.lease) == 0 or call('SREM', PARTS .. a.attempt, a.part) == 0 then return 0 end
   call('HDEL', key, 'saved:' .. a.part)
-  call('HINCRBY', key, 'embedded', a.embedded)
-  call('HINCRBY', key, 'failed', a.failed)
-  call('HINCRBY', key, 'truncated', a.truncated)
+  for name, count in pairs(a.counts) do call('HINCRBY', key, name, count) end
   call('RPUSH', FINISHED .. a.run, a.part)
   close_run_if_done(a.run)
 end

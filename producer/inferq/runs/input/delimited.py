@@ -56,7 +56,7 @@ def read(name: str, lines: Iterator[str], table: bool, column: Column) -> Iterat
     kept = [index for index in range(width) if _cell(header, index) or any(_column(sample, index))]
     names = [_cell(header, index) or f"column{number}" for number, index in enumerate(kept, 1)]
     chosen = columns.choose(name, names, [_column(sample, index) for index in kept], column)
-    del names[chosen]
+    heading = names.pop(chosen)
     image, names = kept.pop(chosen), distinct(names)
     unused = set(range(width)) - {image, *kept}
 
@@ -73,7 +73,7 @@ def read(name: str, lines: Iterator[str], table: bool, column: Column) -> Iterat
     rows = itertools.islice(found, 0 if at is None else at + 1, None)
     for batch, row_bytes in batches(rows, _record_bytes, CHUNK_ROWS, CHUNK_BYTES):
         others = [pa.array(_column(batch, index), pa.string()) for index in kept]
-        yield Chunk([checked(record) for record in batch], pa.table(others, names=names) if kept else None, row_bytes)
+        yield Chunk(list(map(checked, batch)), pa.table(others, names=names) if kept else None, row_bytes, heading)
 
 
 def _sample(items: Iterator[T], size: Callable[[T], int]) -> list[T]:

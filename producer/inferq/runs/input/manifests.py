@@ -78,7 +78,8 @@ def _parquet(name: str, file: IO[bytes], column: Column) -> Iterator[Chunk]:
         others = table.remove_column(image)
         others = others.rename_columns(distinct(others.column_names)).replace_schema_metadata()
         entries = [column.entry(cell) for cell in column.cells(table[image].to_pylist())]
-        yield Chunk(entries, others if others.num_columns else None, sum(map(_cell_bytes, table.columns)))
+        row_bytes = sum(map(_cell_bytes, table.columns))
+        yield Chunk(entries, others if others.num_columns else None, row_bytes, table.column_names[image])
 
 
 def _cell_bytes(column: pa.ChunkedArray) -> int:
@@ -104,7 +105,8 @@ def _json_lines(name: str, lines: Iterator[str], column: Column, most_bytes: flo
         cells = column.cells([each.get(image) for each in objects])
         broken = InputRow("", problem=("bad_input", "The line is not a JSON object."))
         entries = [broken if each is None else column.entry(cell) for each, cell in zip(batch, cells, strict=True)]
-        yield Chunk(entries, pa.table(arrays, names=distinct(map(storable, others))) if others else None, row_bytes)
+        table = pa.table(arrays, names=distinct(map(storable, others))) if others else None
+        yield Chunk(entries, table, row_bytes, image)
 
 
 def _json_object(line: str) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -22,7 +22,12 @@ T = TypeVar("T")
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2 << 20
-OWN_COLUMNS = ("source", "row", "embedding_file")
+OWN_COLUMNS = (
+    *("source", "row", "embedding_file", "content_sha256", "fetched_from"),
+    *("top_labels", "top_scores", "detected_labels", "detected_scores", "detected_boxes"),
+)
+Box = tuple[int, int, int, int]
+"""Left, top, right and bottom, in the pixels of the upright picture."""
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
 _URL = re.compile(r"(https?|s3|file)://", re.IGNORECASE)
@@ -46,6 +51,10 @@ class InputRow(NamedTuple):
     changed: float = 0
     is_text: bool = False
     """Whether `source` is itself what is embedded."""
+    key: str | None = None
+    """None if the run has no column of keys. One that `repeats` belongs to an earlier row."""
+    repeats: bool = False
+    box: Box | None = None
 
 
 class Column(NamedTuple):
@@ -90,6 +99,7 @@ class Chunk:
     entries: Sequence[InputRow]
     columns: pa.Table | None = None
     row_bytes: int = 0
+    source_column: str = ""
 
     def slice(self, start: int, stop: int) -> "Chunk":
         columns = None if self.columns is None else self.columns[start:stop]
@@ -176,6 +186,11 @@ def distinct(names: Iterable[str]) -> list[str]:
         taken.add(candidate.casefold())
         chosen.append(candidate)
     return chosen
+
+
+def python_values(column: pa.ChunkedArray) -> list[Any]:
+    """Times become text, since Python has no type for nanoseconds."""
+    return list((column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist())
 
 
 def as_text(values: Iterable[object]) -> pa.Array:

@@ -17,7 +17,7 @@ from inferq.display import printable, redact, storable
 from inferq.errors import InferqError
 from inferq.policy import Policy, path_of
 from inferq.runs import passwords, temporary
-from inferq.runs.input import manifests, tars
+from inferq.runs.input import keys, manifests, tars
 from inferq.runs.input.rows import (
     CHUNK_BYTES,
     CHUNK_ROWS,
@@ -55,6 +55,9 @@ class Sources:
         self.skipped = 0
         """How many files the last reading passed over."""
         self.manifest_folders: set[str] = set()
+        self.key_column: str | None = None
+        self.box_column: str | None = None
+        """Their names in the metadata, which `check` finds."""
         self._options = options
         self._out = out
         self._settings = settings
@@ -75,10 +78,21 @@ class Sources:
                 raise InferqError(
                     "bad_input", f"{redact(name) or 'An empty name'} is neither a URL nor a file or folder."
                 )
-        if next(self.chunks(), None) is None:
+        if (first := next(self.chunks(), None)) is None:
             passed = f" ({self.skipped:,} other files were passed over)" if self.skipped else ""
             wanted = "images" if self._options.text_column is None else "tables with rows"
             raise InferqError("bad_input", f"There are no {wanted} in {self.label}{passed}.")
+        if self._options.key is not None:
+            self.key_column = keys.find_column(first, self._options.key, "--key")
+        if self._options.box_column is not None:
+            self.box_column = keys.find_column(first, self._options.box_column, "--box-column")
+
+    def count(self, most: int) -> int:
+        """The rows, or some number from `most` on."""
+        rows, chunks = 0, self._plain_chunks(CHUNK_BYTES)
+        while rows < most and (chunk := next(chunks, None)):
+            rows += len(chunk.entries)
+        return rows
 
     @property
     def label(self) -> str:
@@ -86,6 +100,11 @@ class Sources:
         return first + (f" and {len(self.names) - 1:,} more" if self.names[1:] else "")
 
     def chunks(self, chunk_bytes: int | None = CHUNK_BYTES) -> Iterator[Chunk]:
+        chunks = self._plain_chunks(chunk_bytes)
+        chunks = keys.with_keys(chunks, self.key_column) if self.key_column else chunks
+        return keys.with_boxes(chunks, self.box_column) if self.box_column else chunks
+
+    def _plain_chunks(self, chunk_bytes: int | None) -> Iterator[Chunk]:
         self.skipped, self._chunk_bytes = 0, chunk_bytes or math.inf
         found = itertools.chain.from_iterable(map(self._expand, self.names))
         for single, group in itertools.groupby(found, lambda each: isinstance(each, InputRow)):

@@ -22,6 +22,9 @@ FAILURES = "failures.csv"
 EMBEDDINGS = "embeddings"
 METADATA = "metadata"
 MARKERS = ".parts"
+STALE_FILE = "stale.csv"
+REMOVED = "removed"
+UPDATE = ".update"
 
 T = TypeVar("T")
 Put = Callable[[str, bytes], Awaitable[None]]
@@ -60,7 +63,9 @@ class Staging:
 
     def __init__(self, layout: Layout, run: str) -> None:
         self.root = layout.staging(run)
-        self.out = f"{self.root}out/"
+
+    def out_of(self, name: str) -> str:
+        return f"{self.root}out/{name}"
 
     def rows(self, attempt: str, part: int) -> str:
         return f"{self.root}in/{attempt}/{part}.rows"
@@ -79,16 +84,35 @@ class Folder(Protocol):
     async def put(self, name: str, data: bytes) -> None: ...
     async def upload(self, name: str, path: Path) -> None: ...
     async def delete(self, name: str) -> None: ...
+    async def delete_folder(self, subfolder: str) -> None: ...
+    async def copy(self, source: str, name: str) -> None: ...
+    def sub(self, subfolder: str) -> "Folder": ...
     async def names(self, subfolder: str) -> list[str]: ...
     async def start(self, name: str, length: int) -> bytes | None: ...
     def sizes(self, subfolder: str) -> AsyncIterator[tuple[str, int]]: ...
 
 
 class S3Folder:
-    def __init__(self, storage: Storage, where: str, put: Put | None = None) -> None:
+    """A worker gives its own `put`, and a `check` that raises once it may no longer change the folder."""
+
+    def __init__(
+        self, storage: Storage, where: str, put: Put | None = None, check: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         self.where = where
         self._storage = storage
         self._put = put or storage.put
+        self._check = check or (lambda: asyncio.sleep(0))
+
+    def sub(self, subfolder: str) -> "S3Folder":
+        return S3Folder(self._storage, f"{self.where}{subfolder}/", self._put, self._check)
+
+    async def copy(self, source: str, name: str) -> None:
+        await self._check()
+        await self._storage.copy(self.where + source, self.where + name)
+
+    async def delete_folder(self, subfolder: str) -> None:
+        await self._check()
+        await self._storage.delete_folder(f"{self.where}{subfolder}/")
 
     async def get(self, name: str) -> bytes | None:
         return await self._storage.get(self.where + name)
@@ -100,6 +124,7 @@ class S3Folder:
         await self._storage.upload(self.where + name, path)
 
     async def delete(self, name: str) -> None:
+        await self._check()
         await self._storage.delete(self.where + name)
 
     async def names(self, subfolder: str) -> list[str]:
@@ -121,6 +146,29 @@ class LocalFolder:
         self.where = where
         self.path = Path(where)
 
+    def sub(self, subfolder: str) -> "LocalFolder":
+        return LocalFolder(str(self.path / subfolder))
+
+    async def copy(self, source: str, name: str) -> None:
+        """No file is ever changed in place, so a link will do where the file system has them."""
+
+        def link() -> None:
+            target = self.path / name
+            target.parent.mkdir(exist_ok=True)
+            (partial := target.with_name(f".writing-{target.name}")).unlink(missing_ok=True)
+            try:
+                partial.hardlink_to(self.path / source)
+            except OSError:
+                return write_whole(target, (self.path / source).read_bytes())
+            partial.replace(target)
+            return partial.unlink(missing_ok=True)  # It stays if the two were one file already.
+
+        await self._do(link)
+
+    async def delete_folder(self, subfolder: str) -> None:
+        if (self.path / subfolder).is_dir():
+            await self._do(lambda: shutil.rmtree(self.path / subfolder))
+
     async def get(self, name: str) -> bytes | None:
         return await self.start(name, -1)
 
@@ -137,6 +185,7 @@ class LocalFolder:
 
     async def upload(self, name: str, path: Path) -> None:
         def copy() -> None:
+            (self.path / MARKERS).mkdir(exist_ok=True)
             with path.open("rb") as source, (self.path / MARKERS / f".writing-{name}").open("wb") as file:
                 shutil.copyfileobj(source, file)
                 file.flush()

@@ -19,6 +19,11 @@ _NO_EFFORT = Effort(
 )
 
 
+async def finished(folder: Folder, run: RunFile) -> dict[int, Finished]:
+    marked = await read_finished(folder)
+    return marked | {marker.part: Finished.of(marker) for marker in await rebuild_markers(folder, run, marked)}
+
+
 async def readable(folder: Folder, run: RunFile) -> dict[int, Finished]:
     """The parts that have embeddings, in order. Raises if the output has lost any that it had."""
     marked = await read_finished(folder)
@@ -29,7 +34,7 @@ async def readable(folder: Folder, run: RunFile) -> dict[int, Finished]:
         lost = f"files in {METADATA}/" if run.state == "succeeded" else f"markers in {MARKERS}/"
         raise incomplete(folder, f"{lost} are missing or cut short, leaving {embedded:,} of {counts.embedded:,} rows")
     # A local output has its lock there from the start.
-    if not found and isinstance(folder, LocalFolder) and not await folder.names(MARKERS) and await _filled(folder):
+    if not found and isinstance(folder, LocalFolder) and not await folder.names(MARKERS) and await filled(folder):
         raise incomplete(folder, f"it is unfinished, and its markers in {MARKERS}/ are missing")
     if marked and rebuilt:
         log.warning(
@@ -41,7 +46,7 @@ async def readable(folder: Folder, run: RunFile) -> dict[int, Finished]:
     return {part: found[part] for part in sorted(found) if found[part].embedded}
 
 
-async def _filled(folder: Folder) -> set[int]:
+async def filled(folder: Folder) -> set[int]:
     return {part for name in await folder.names(METADATA) if (part := part_of(f"{METADATA}/{name}")) is not None}
 
 
@@ -54,7 +59,7 @@ async def rebuild_markers(folder: Folder, run: RunFile, marked: Mapping[int, Fin
         return []
     ends = {-1: 0} | {part: each.first + each.rows for part, each in marked.items()}
     rebuilt = []
-    for part in sorted(await _filled(folder) - marked.keys()):
+    for part in sorted(await filled(folder) - marked.keys()):
         metadata = await asyncio.to_thread(part_files.parse_metadata, await folder.get(metadata_file(part)))
         if metadata is None:
             continue

@@ -7,7 +7,7 @@ from typing import IO
 from inferq.deployment import Deployment
 from inferq.runs.output import part_files
 from inferq.runs.output.folder import MARKERS, LocalFolder, S3Folder, Staging
-from inferq.runs.output.state import Marker, find_marker, markers
+from inferq.runs.output.state import Marker, RunFile, find_marker, markers
 
 
 class Lock:
@@ -37,11 +37,11 @@ class Lock:
 
 
 class Mirror:
-    def __init__(self, deployment: Deployment, run: str, local: LocalFolder) -> None:
+    def __init__(self, deployment: Deployment, run: RunFile, local: LocalFolder) -> None:
         self._deployment = deployment
-        self._run = run
+        self._run = run.id
         self._local = local
-        self._remote = S3Folder(deployment.storage, Staging(deployment.layout, run).out)
+        self._remote = S3Folder(deployment.storage, Staging(deployment.layout, run.id).out_of(run.mirrored_as))
         self._attempt = ""
         self._seen = 0
 

@@ -4,19 +4,18 @@ import contextlib
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgpack
 import pyarrow as pa
 
-from inferq import tensors
 from inferq.errors import TooNew
 from inferq.runs import passwords
+from inferq.runs.input.rows import Box
 from inferq.runs.output.state import Failure
-from inferq.tensors import Array
 
-# Optional fields of a shard go under this key in its columns' schema, where workers that lack them pass them over.
-_OPTIONAL = b"inferq"
+STALE = "stale"
+"""The validator of a row whose picture could not be fetched, and that has kept an older vector."""
 
 
 class StagedRow(NamedTuple):
@@ -31,42 +30,65 @@ class StagedRow(NamedTuple):
     message: str = ""
 
 
+class Embedded(NamedTuple):
+    """One row in one output. `data` is its float32 vector, and `generation` the one in which the row last changed.
+
+    `validator` tells this picture from one that takes its place, without reading that.
+    """
+
+    shape: Sequence[int]
+    data: bytes
+    generation: int
+    sha256: str | None = None
+    validator: str = ""
+    fetched_from: str | None = None
+    truncated: bool = False
+    predictions: dict[str, Any] | None = None
+
+
+class Previous(NamedTuple):
+    """What a row was before. Unless it `is_current`, the `result` holds only if the picture proves the same."""
+
+    result: Embedded | None
+    is_current: bool
+    same_key: bool
+
+
 @dataclass(frozen=True)
 class ShardInput:
     """The rows from `first` on. `columns` passes through to the metadata.
 
-    `stamps` has each row's `InputRow.stamp`, if any has one. The vectors of the `kept` rows come from the checkpoint.
+    The others have a value for each row, or none at all. `previous` has such a list for each output.
     """
 
     first: int
     tasks: Sequence[StagedRow]
     columns: pa.Table | None
     stamps: Sequence[str] = ()
-    kept: Sequence[int] = ()
+    keys: Sequence[str] = ()
+    boxes: Sequence[Box | None] = ()
+    previous: Sequence[Sequence[Previous | None]] = ()
 
     def encode(self) -> bytes:
         sink = pa.BufferOutputStream()
-        if self.columns is not None or self.stamps or self.kept:
-            schema = pa.schema([]) if self.columns is None else self.columns.schema
-            optional = msgpack.packb({"stamps": self.stamps, "kept": self.kept})
-            with pa.ipc.new_stream(sink, schema.with_metadata({_OPTIONAL: optional})) as writer:
-                if self.columns is not None:
-                    writer.write_table(self.columns)
-        encoded: bytes = msgpack.packb([self.first, self.tasks, memoryview(sink.getvalue())])
+        if self.columns is not None:
+            with pa.ipc.new_stream(sink, self.columns.schema) as writer:
+                writer.write_table(self.columns)
+        optional = {name: getattr(self, name) for name in ("stamps", "keys", "boxes", "previous")}
+        encoded: bytes = msgpack.packb([self.first, self.tasks, memoryview(sink.getvalue()), optional])
         return encoded
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
         """The columns come without their passwords. Here one search of the bytes rules them out for most shards."""
         with _known_format("The staged input"):
-            first, fields, stream = msgpack.unpackb(data)
-            tasks = [StagedRow(*each) for each in fields]
-            columns = pa.ipc.open_stream(stream).read_all() if stream else pa.table({})
-            optional = msgpack.unpackb((columns.schema.metadata or {}).get(_OPTIONAL, msgpack.packb({})))
-        if passwords.may_be_in(stream):
-            columns = passwords.from_table(columns)
-        columns = columns.replace_schema_metadata() if columns.num_columns else None
-        return cls(first, tasks, columns, optional.get("stamps", ()), optional.get("kept", ()))
+            first, fields, stream, *rest = msgpack.unpackb(data, use_list=False)
+            (optional,) = rest or [{}]
+            columns = pa.ipc.open_stream(stream).read_all() if stream else None
+            if passwords.may_be_in(stream):
+                columns = passwords.from_table(columns)
+            previous = [[each and _previous(*each) for each in rows] for rows in optional.pop("previous", ())]
+            return cls(first, [StagedRow(*each) for each in fields], columns, previous=previous or (), **optional)
 
     @property
     def pack_bytes(self) -> int:
@@ -77,18 +99,29 @@ class ShardInput:
         size, stamp = self.tasks[row - self.first].size, self.stamps and self.stamps[row - self.first]
         return [size, stamp] if stamp else size
 
+    def failure(self, row: int, code: str, message: str) -> Failure:
+        source = self.tasks[row - self.first].source
+        return Failure(source, row, code, message, self.keys[row - self.first] if self.keys else None)
+
+
+def _previous(result: Sequence[Any] | None, is_current: bool, same_key: bool) -> Previous:
+    return Previous(Embedded(*result) if result else None, is_current, same_key)
+
 
 @dataclass
 class Checkpoint:
-    """Outcomes by row. A failure holds only in its `attempt`, and a vector only while its file stays the same."""
+    """Outcomes by row. A failure holds only in its `attempt`, and results only while their file stays the same.
+
+    `results` has one for each output. A row that has results and a failure is stale: it keeps what it had.
+    """
 
     attempt: str = ""
-    vectors: dict[int, Array] = field(default_factory=dict)
+    results: dict[int, list[Embedded]] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
 
     def encode(self, shard: ShardInput) -> bytes:
-        vectors = [(row, shard.version(row), tensors.pack(each)) for row, each in self.vectors.items()]
-        encoded: bytes = msgpack.packb([self.attempt, vectors, list(self.failures.values())])
+        results = [(row, shard.version(row), each) for row, each in self.results.items()]
+        encoded: bytes = msgpack.packb([self.attempt, results, list(self.failures.values())])
         return encoded
 
     @classmethod
@@ -97,20 +130,28 @@ class Checkpoint:
             return cls(attempt)
         versions = {row: shard.version(row) for row in range(shard.first, shard.first + len(shard.tasks))}
         with _known_format("The checkpoint"):
-            written_in, vectors, failures = msgpack.unpackb(data)
-            return cls(
-                attempt,
-                {row: tensors.unpack(packed) for row, version, packed in vectors if versions.get(row) == version},
-                {each[1]: Failure(*each) for each in failures if written_in == attempt},
-            )
+            written_in, results, failures = msgpack.unpackb(data)
+            failed = {each[1]: Failure(*each) for each in failures}
+            kept = {
+                row: [Embedded(*each) for each in outputs]
+                for row, version, outputs in results
+                if versions.get(row) == version and (written_in == attempt or row not in failed)
+            }
+            return cls(attempt, kept, failed if written_in == attempt else {})
 
     @property
     def rows(self) -> set[int]:
-        return self.vectors.keys() | self.failures.keys()
+        return self.results.keys() | self.failures.keys()
+
+    def forget(self, rows: Collection[int]) -> None:
+        for row in rows:
+            self.results.pop(row, None)
+            self.failures.pop(row, None)
 
     def update(self, other: "Checkpoint") -> None:
-        self.vectors.update(other.vectors)
-        self.failures = {row: each for row, each in (self.failures | other.failures).items() if row not in self.vectors}
+        self.forget(other.rows)
+        self.results |= other.results
+        self.failures |= other.failures
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from inferq.jobstore.runs import RunState
 from inferq.runs.output.folder import MARKERS, RUN_FILE, Folder, marker_file
 from inferq.specs import Frozen, check_format
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Failure(NamedTuple):
@@ -19,6 +19,8 @@ class Failure(NamedTuple):
     row: int
     code: str
     message: str
+    key: str | None = None
+    """None if the key is the source."""
 
 
 class Effort(Frozen):
@@ -55,6 +57,16 @@ class Marker(Frozen):
     stored_bytes: int | None = None
     journal: str | None = None
     truncated: int | None = None
+    generation: int = 1
+    changed: int = 0
+    """Its rows that were added or changed in this generation."""
+    computed: int = 0
+    stale: tuple[Failure, ...] = ()
+    """The rows that failed in passing, and kept the vector that they had."""
+    dropped: tuple[int, ...] = ()
+    """The failed rows that had a vector before."""
+    contents: str | None = None
+    """See `repeats`."""
 
     @property
     def embedded(self) -> int:
@@ -73,13 +85,22 @@ class Finished(NamedTuple):
     stored_bytes: int | None = None
     written: float = 0
     truncated: int = 0
+    stale: int = 0
 
     @classmethod
     def of(cls, marker: Marker) -> Self:
         failed, written = tuple(each.row for each in marker.failures), marker.effort.finished
         files = marker.stamps, marker.stored_bytes
         return cls(
-            marker.first, marker.rows, marker.digest, marker.sizes, failed, *files, written, marker.truncated or 0
+            marker.first,
+            marker.rows,
+            marker.digest,
+            marker.sizes,
+            failed,
+            *files,
+            written,
+            marker.truncated or 0,
+            len(marker.stale),
         )
 
     @property
@@ -120,6 +141,37 @@ class Stages(Frozen):
     model_seconds: float
 
 
+class Update(Frozen):
+    """It replaces the state that was created at `of`. That had so many `keys`, of which the input lacks the `absent`.
+
+    Some of those may only have `moved` to a new key.
+    """
+
+    of: float
+    trust_urls: bool
+    allow_shrink: bool
+    keys: int = 0
+    absent: int = 0
+    moved: int = 0
+
+
+class ChangeCounts(Frozen):
+    """What a generation brought: rows that were added or `changed`, and keys that were `removed`."""
+
+    changed: int
+    computed: int
+    removed: int
+    stale: int
+
+
+class Repeat(Frozen):
+    """A picture that `count` URLs led to."""
+
+    sha256: str
+    count: int
+    example: str
+
+
 class RunFile(Frozen):
     """run.json. `counts` and all after it are brought up to date when an attempt ends.
 
@@ -129,6 +181,8 @@ class RunFile(Frozen):
     format: int = FORMAT
     id: str
     state: RunState = "running"
+    generation: int = 0
+    """That of the last finished state."""
     model: str
     version: int
     fingerprint: str
@@ -136,7 +190,16 @@ class RunFile(Frozen):
     per_image: bool
     prompt: str | None = None
     """What went before each text. None in a run of images."""
+    top_k: int | None = None
+    detect: float | None = None
     shape: tuple[int, ...] | None
+    column: str | None = None
+    text_column: str | None = None
+    key: str | None = None
+    """As the caller named it. In the metadata it is `key_column`."""
+    key_column: str | None = None
+    box_column: str | None = None
+    update: Update | None = None
     sources: str
     manifest_folders: tuple[str, ...] = ()
     input_digest: str | None = None
@@ -150,6 +213,13 @@ class RunFile(Frozen):
     precisions: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """Why workers were slower than they might have been."""
+    changes: ChangeCounts | None = None
+    repeats: tuple[Repeat, ...] = ()
+
+    @property
+    def mirrored_as(self) -> str:
+        """The folder of its parts in staging, on their way to a local output."""
+        return "" if self.format == 1 else f"{self.model}-{self.version}/"
 
     @property
     def ref(self) -> str:
@@ -167,7 +237,8 @@ async def find_run(folder: Folder) -> RunFile | None:
     shown = printable(folder.where, 300)
     try:
         check_format(json.loads(data)["format"], f"The run in {shown}", FORMAT)
-        return RunFile.model_validate_json(data)
+        run = RunFile.model_validate_json(data)
+        return run.but(generation=1) if run.state == "succeeded" and not run.generation else run
     except (ValueError, KeyError, TypeError):
         raise InferqError("conflict", f"The {RUN_FILE} in {shown} is damaged, or is not inferq's.") from None
 

@@ -7,9 +7,21 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 
 from inferq.display import redact
 from inferq.jobstore.runs import RunState
-from inferq.runs.output import failures, part_files
-from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder, part_of, row_of
-from inferq.runs.output.state import Cause, Effort, Failure, Marker, RunFile, Stages, markers, read_run, write_run
+from inferq.runs.output import failures, part_files, removed
+from inferq.runs.output.folder import EMBEDDINGS, METADATA, STALE_FILE, Folder, part_of, row_of
+from inferq.runs.output.repeats import Repeats
+from inferq.runs.output.state import (
+    Cause,
+    ChangeCounts,
+    Effort,
+    Failure,
+    Marker,
+    RunFile,
+    Stages,
+    markers,
+    read_run,
+    write_run,
+)
 
 _CAUSES_SHOWN, _NOTES_SHOWN = 10, 5
 _CAUSES_COUNTED = 2000
@@ -18,7 +30,14 @@ _NUMBER = re.compile(r"\b(?![1-5]\d\d\b)\d[\d,.x×]*")
 
 
 class Tally:
-    def __init__(self) -> None:
+    """The changes are those of the parts that were written in `generation`."""
+
+    def __init__(self, generation: int = 1) -> None:
+        self.generation, self.has_new_parts = generation, False
+        self.changed = self.computed = self.stale = 0
+        self.dropped: list[str] = []
+        self.stale_parts: list[int] = []
+        self.repeats = Repeats()
         self.embedded = self.truncated = 0
         self.failed_rows: set[int] = set()
         self.filled_parts: set[int] = set()
@@ -30,6 +49,15 @@ class Tally:
         self.embedded += marker.embedded
         self.truncated += marker.truncated or 0
         self.failed_rows.update(each.row for each in marker.failures)
+        self.repeats.add(marker)
+        if marker.stale:
+            self.stale += len(marker.stale)
+            self.stale_parts.append(marker.part)
+        if marker.generation == self.generation:
+            self.has_new_parts, dropped = True, set(marker.dropped)
+            self.changed += marker.changed
+            self.computed += marker.computed
+            self.dropped += [failures.key_of(each) for each in marker.failures if each.row in dropped]
         if marker.effort.worker:
             self._efforts.append(marker.effort)
         if marker.embedded:
@@ -97,7 +125,7 @@ async def summarise(folder: Folder) -> RunFile:
     run = await read_run(folder)
     if run.state == "succeeded":
         return run
-    tally = Tally()
+    tally = Tally(run.generation + 1)
     async for marker in markers(folder):
         tally.add(marker)
     return tally.applied_to(run)
@@ -105,12 +133,13 @@ async def summarise(folder: Folder) -> RunFile:
 
 async def close(folder: Folder, state: RunState) -> RunFile:
     """Writes failures.csv, then run.json. A run that lacks any row is `interrupted` rather than `succeeded`."""
-    run, tally = await read_run(folder), Tally()
+    run = await read_run(folder)
+    tally = Tally(run.generation + 1)
 
-    async def counted() -> AsyncIterator[Marker]:
+    async def counted() -> AsyncIterator[Sequence[Failure]]:
         async for marker in markers(folder):
             await asyncio.to_thread(tally.add, marker) if marker.failures else tally.add(marker)
-            yield marker
+            yield marker.failures
 
     await failures.write(folder, counted())
     if state == "succeeded" and tally.embedded + len(tally.failed_rows) != run.counts.rows:
@@ -118,9 +147,28 @@ async def close(folder: Folder, state: RunState) -> RunFile:
     await part_files.apply_journals(folder, discard_unused=state == "succeeded")
     if state == "succeeded":
         await _remove_strays(folder, tally, run.per_image)
+        run = await _next_generation(folder, run, tally) if tally.has_new_parts else run
     run = tally.applied_to(run).but(state=state)
     await write_run(folder, run)
     return run
+
+
+async def _next_generation(folder: Folder, run: RunFile, tally: Tally) -> RunFile:
+    update, gone = run.update, len(tally.dropped)
+    if update and not update.allow_shrink:
+        removed.check_shrink(gone + update.absent - update.moved, update.keys)
+    await removed.write(folder, tally.generation, "failed", tally.dropped)
+    if tally.stale:
+        await failures.write(folder, (each.stale async for each in markers(folder, tally.stale_parts)), STALE_FILE)
+    elif run.changes and run.changes.stale:
+        await folder.delete(STALE_FILE)
+    gone += update.absent if update else 0
+    return run.but(
+        generation=tally.generation,
+        update=None,
+        changes=ChangeCounts(changed=tally.changed, computed=tally.computed, removed=gone, stale=tally.stale),
+        repeats=await tally.repeats.commonest(folder, tally.embedded),
+    )
 
 
 async def _remove_strays(folder: Folder, tally: Tally, per_image: bool) -> None:
