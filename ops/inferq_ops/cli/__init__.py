@@ -1,5 +1,6 @@
 """The `inferq` command. Its modules import what they need only when a command runs, so that it starts quickly."""
 
+import gc
 import signal
 import sys
 from typing import Any
@@ -63,6 +64,7 @@ def main() -> None:
     # A shell starts background commands with SIGINT ignored, and SIGTERM is passed on as SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    gc.set_threshold(50_000)  # A run's rows are many small objects, and looking for cycles took a tenth of its time.
     try:
         app()
     except InferqError as error:

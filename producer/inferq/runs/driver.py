@@ -51,6 +51,7 @@ class RunDriver:
         self._attempt: Attempt | None = None
         self._unqueued = self._must_begin = False
         self._busy = asyncio.Lock()
+        self._known_mirrors: dict[str, Mirror] = {}
 
     @classmethod
     async def begin(
@@ -182,7 +183,10 @@ class RunDriver:
 
     async def _mirrors(self) -> list[Mirror]:
         found = filter(None, [await self._own(each) for each in self._homes] if self._locks else [])
-        return [Mirror(self.deployment, run, folder) for folder, run in found if isinstance(folder, LocalFolder)]
+        return [self._mirror(folder, run) for folder, run in found if isinstance(folder, LocalFolder)]
+
+    def _mirror(self, folder: LocalFolder, run: RunFile) -> Mirror:
+        return self._known_mirrors.setdefault(folder.where, Mirror(self.deployment, run, folder))
 
     async def _settle(self, progress: Progress) -> Progress:
         """Brings the outputs' closing files in line with how the run ended."""
@@ -213,7 +217,7 @@ class RunDriver:
                 await generations.put_in_place(home)
             return None
         if isinstance(folder, LocalFolder):
-            copied = await Mirror(self.deployment, run, folder).pull_all()
+            copied = await self._mirror(folder, run).pull_all(progress.attempt)
             # A part that was lost from staging may have left an outdated one in its place.
             if state == "succeeded" and not copied.issuperset(await self.deployment.runs.finished_parts(self.run, 0)):
                 state = "interrupted"

@@ -56,7 +56,8 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
             files = await asyncio.to_thread(
                 part_files.encode, part, shard, results, target.per_image, target.prompt is not None
             )
-            await part_files.write(home.sub(UPDATE) if target.update else home, marker, files)
+            in_transit = bool(request.targets) and home.where.startswith(staging.root)  # Format 1 has no journals.
+            await part_files.write(home.sub(UPDATE) if target.update else home, marker, files, in_transit=in_transit)
         counts = {"embedded": marker.embedded, "failed": len(marker.failures)}
         counts |= {"truncated": marker.truncated or 0, "stale": len(marker.stale)}
         done = await context.runs.step(

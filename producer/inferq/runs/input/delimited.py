@@ -61,7 +61,7 @@ def read(name: str, lines: Iterator[str], table: bool, column: Column) -> Iterat
     unused = set(range(width)) - {image, *kept}
 
     def checked(record: Record) -> InputRow:
-        if len(record) <= width and not any(_cell(record, index) for index in unused):
+        if len(record) <= width and not (unused and any(_cell(record, index) for index in unused)):
             return entry(_cell(record, image))
         cause = "The row has a cell outside the table's columns. Does a value with a delimiter in it lack its quotes?"
         return InputRow(_cell(record, image), problem=("bad_input", cause))

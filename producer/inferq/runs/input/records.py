@@ -125,5 +125,5 @@ def _tidy(record: Record) -> Iterator[Record]:
     cells = [cell.strip() for cell in record]
     while cells and not cells[-1]:
         cells.pop()
-    if any(cell.strip(DELIMITERS) for cell in cells):
+    if "".join(cells).strip(DELIMITERS):
         yield cells

@@ -7,7 +7,7 @@ from typing import IO
 from inferq.deployment import Deployment
 from inferq.runs.output import part_files
 from inferq.runs.output.folder import MARKERS, LocalFolder, S3Folder, Staging
-from inferq.runs.output.state import Marker, RunFile, find_marker, markers
+from inferq.runs.output.state import Marker, RunFile, find_marker, finished_parts, markers
 
 
 class Lock:
@@ -44,21 +44,25 @@ class Mirror:
         self._remote = S3Folder(deployment.storage, Staging(deployment.layout, run.id).out_of(run.mirrored_as))
         self._attempt = ""
         self._seen = 0
+        self._copied: set[int] = set()
 
     async def pull_new(self, attempt: str) -> None:
         """Copies the parts that Redis says are finished, which costs no listing."""
         if attempt != self._attempt:
-            self._attempt, self._seen = attempt, 0
+            self._attempt, self._seen, self._copied = attempt, 0, set()
         if new := await self._deployment.runs.finished_parts(self._run, self._seen):
             for part in new:
-                await self._copy(part)
+                if await self._copy(part):
+                    self._copied.add(part)
             self._seen += len(new)
 
-    async def pull_all(self) -> set[int]:
-        """Answers the parts that are now the same here as in the bucket."""
-        return {
+    async def pull_all(self, attempt: str | None = None) -> set[int]:
+        """Answers the parts that are now the same here as in the bucket. An attempt finishes each part only once."""
+        copied = self._copied if attempt == self._attempt else set()
+        others = [part for part in await finished_parts(self._remote) if part not in copied]
+        return copied | {
             marker.part
-            async for marker in markers(self._remote)
+            async for marker in markers(self._remote, others)
             if await self._has(marker) or await self._copy(marker.part)
         }
 

@@ -6,6 +6,8 @@ names. Only after that are the old files overwritten, and readers use the journa
 
 import asyncio
 import contextlib
+import functools
+import io
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -136,9 +138,10 @@ def _image_file(row: int, source: str) -> str:
     return f"{EMBEDDINGS}/{row:09}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:80]}.npy"
 
 
-async def write(folder: Folder, marker: Marker, files: Files) -> None:
+async def write(folder: Folder, marker: Marker, files: Files, *, in_transit: bool = False) -> None:
+    """A part that is `in_transit` to a local output stays in its journal, which takes fewer requests."""
     marker = marker.but(stored_bytes=sum(map(len, files.values())), journal=None)
-    if await folder.get(marker_file(marker.part)) is None:
+    if not in_transit and await folder.get(marker_file(marker.part)) is None:
         await _put(folder, files)
         await write_marker(folder, marker)
         return
@@ -146,8 +149,9 @@ async def write(folder: Folder, marker: Marker, files: Files) -> None:
     name = os.urandom(8).hex()
     await folder.put(journal_file(marker.part, name), msgpack.packb(files))
     await write_marker(folder, marker.but(journal=name))
-    await _put(folder, files)
-    await folder.delete(journal_file(marker.part, name))
+    if not in_transit:
+        await _put(folder, files)
+        await folder.delete(journal_file(marker.part, name))
 
 
 async def _put(folder: Folder, files: Files) -> None:
@@ -181,11 +185,11 @@ async def read_files(folder: Folder, part: int, names: list[str] | None = None) 
     """A part's marker, and those of its files (or of `names`) that are there."""
     marker = await find_marker(folder, part)
     while True:
-        files = await _journal(folder, marker)
-        if files is None:
-            files = await _get(folder, [metadata_file(part)] if names is None else names)
-            if names is None and (metadata := await asyncio.to_thread(parse_metadata, files.get(metadata_file(part)))):
-                files = {**await _get(folder, _embedding_files(part, metadata)), **files}
+        if (files := await _journal(folder, marker)) is not None:
+            return marker, files
+        files = await _get(folder, [metadata_file(part)] if names is None else names)
+        if names is None and (metadata := await asyncio.to_thread(parse_metadata, files.get(metadata_file(part)))):
+            files = {**await _get(folder, _embedding_files(part, metadata)), **files}
         before, marker = marker, await find_marker(folder, part)
         if marker == before:
             return marker, files
@@ -209,9 +213,18 @@ async def read_metadata(folder: Folder, part: int) -> pa.Table | None:
 
 async def read_vectors(folder: Folder, part: int) -> Array:
     """Only for a finished run, in which no part is being replaced."""
-    if (vectors := _parse_array(await folder.get(embeddings_file(part)))) is None:
-        raise incomplete(folder, f"{embeddings_file(part)} is missing or damaged")
-    return vectors
+    data = await folder.get(embeddings_file(part)) or b""
+    start = 10 + int.from_bytes(data[8:10], "little")
+    try:  # Copying the values, and parsing each header anew, would double the time of a search.
+        return np.frombuffer(data, np.float32, offset=start).reshape(_shape_in(data[:start]))
+    except ValueError:
+        raise incomplete(folder, f"{embeddings_file(part)} is missing or damaged") from None
+
+
+@functools.lru_cache
+def _shape_in(header: bytes) -> tuple[int, ...]:
+    np.lib.format.read_magic(file := io.BytesIO(header))
+    return tuple(np.lib.format.read_array_header_1_0(file)[0])
 
 
 def decode(
