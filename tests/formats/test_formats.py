@@ -12,7 +12,8 @@ from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
 from tests.support.stacks import redis_of, s3_of
 
-SAMPLES = sorted(Path(__file__).parent.glob("format-*"))
+HERE = Path(__file__).parent
+SAMPLES = sorted(each.parent for each in HERE.glob("format-*/bucket"))
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
@@ -82,3 +83,15 @@ def test_a_run_is_updated(q, sample, origin, tmp_path):
     assert (table["id"].to_pylist(), run["format"], len(origin.requests)) == (["003", "004"], 2, 1)
     (batch,) = iter_changes(out, run["generation"] - 1)
     assert (batch.table["id"].to_pylist(), batch.removed) == (["004"], ["001"])
+
+
+def test_a_run_of_format_2_opens_and_is_updated(q, sample, tmp_path):
+    """Only runs have that format. This one is in its second generation."""
+    out = shutil.copytree(HERE / "format-2/run", tmp_path / "run")
+    q.bulk(HERE / "format-2/run.csv", out, update=True, trust_urls=True).wait(60)
+    for place, generation in ((HERE / "format-2/run", 2), (out, 3)):
+        vectors, table = load_run(place)
+        assert table["sku"].to_pylist() == ["002", "001", "000"]
+        assert_embeds(vectors[0], 2), assert_embeds(vectors[1], 9)
+        (batch,) = iter_changes(place, 1)
+        assert (batch.table["sku"].to_pylist(), batch.removed, batch.generation) == (["001"], ["003"], generation)

@@ -112,6 +112,14 @@ def test_all_that_the_release_stored_is_carried_on(released, origin, home, tmp_p
     assert_run_right(tmp_path / "queued", [5, 7])
 
 
+def test_the_released_command_runs_on_these_workers(released, cli, origin, tmp_path):
+    command = [sys.executable, "-m", "inferq_ops", "embed", origin.url(1), origin.base, "-m", "light", "-o", "out"]
+    assert (
+        subprocess.run(command, cwd=tmp_path, env=cli.env | {"PYTHONPATH": str(released)}, timeout=100).returncode == 3
+    )
+    assert_run_right(tmp_path / "out", [1, None])
+
+
 def with_body(text, change):
     message = json.loads(text)
     body = msgpack.unpackb(base64.b64decode(message["body"]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,6 +23,7 @@ from inferq.specs import ModelSpec
 from inferq.submit import Image
 from inferq.tensors import Array
 
+log = logging.getLogger(__name__)
 _READERS = 4
 _TITLES = ("title", "name", "caption", "txt", "description", "text")
 Place = tuple[float, int, int]
@@ -59,6 +61,8 @@ async def search(q: Embedder, home: Folder, query: Image, k: int, prompt: str | 
     run = (await Snapshot.open(home)).run
     if run.shape is None or min(run.shape) < 1:
         raise InferqError("bad_input", f"The run in {printable(home.where, 300)} has no embeddings of one shape.")
+    if run.state != "succeeded":
+        log.warning("The run in %s is unfinished, so only its finished parts are searched.", printable(home.where, 300))
     spec = await resolve(run.ref)
     if spec.fingerprint != run.fingerprint:
         raise InferqError("conflict", f"The run was made by another {run.ref}, with other weights or preprocessing.")

@@ -97,6 +97,8 @@ async def put_in_place(home: Folder) -> None:
     if run is None or run.state != "succeeded":
         return
     new = await _files(update)
+    if await find_run(update) != run:
+        return  # Another process has done it meanwhile, so the list may lack files.
     await _each(lambda name: home.copy(f"{UPDATE}/{name}", name), new)
     await _each(home.delete, {name for name in await _files(home) if not name.startswith(REMOVED)} - {*new})
     await home.copy(f"{UPDATE}/{RUN_FILE}", RUN_FILE)

@@ -5,6 +5,8 @@ import json
 from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple, Self
 
+from pydantic import field_serializer
+
 from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.jobstore.runs import RunState
@@ -67,6 +69,11 @@ class Marker(Frozen):
     """The failed rows that had a vector before."""
     contents: str | None = None
     """See `repeats`."""
+
+    @field_serializer("failures")
+    def _as_in_format_1(self, failures: tuple[Failure, ...]) -> list[tuple[object, ...]]:
+        """Unless they have keys, since a client of that format may be waiting for this part."""
+        return [each[:4] if each.key is None else tuple(each) for each in failures]
 
     @property
     def embedded(self) -> int:
