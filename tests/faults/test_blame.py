@@ -118,7 +118,7 @@ def test_a_model_that_fails_on_every_picture_stops_its_run(q, hire, stack, origi
     Image.new("RGB", (40, 40)).save(black := io.BytesIO(), "PNG")
     dark = origin.add("/black.png", black.getvalue())
     assert q.bulk(listed([dark, *map(origin.url, range(40))]), tmp_path / "one", "root").wait(60).failed == 1
-    with pytest.raises(JobFailed, match=r"failed on .* images.*NaN"):
+    with pytest.raises(JobFailed, match=r"failed on .* rows.*NaN"):
         q.bulk(listed([dark] * 100), tmp_path / "all", "root").wait(60)
 
 

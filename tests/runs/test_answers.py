@@ -74,6 +74,7 @@ def test_several_models_share_each_download(cli, origin, tmp_path, out, s3_out, 
     for downloads in (list(shop.products), ["001"]):
         printed = json.loads(cli("embed", shop.export(), *call).stdout)
         assert [each["model"] for each in printed["runs"]] == ["light:1", "other:1"]
+        assert [each["precisions"] for each in printed["runs"]] == [["fp32"]] * 2
         assert sorted(shop.downloads) == downloads
         shop.assert_in(f"{out}/light"), shop.assert_in(f"{out}/other", seed=1)
         shop.products["001"] = 200

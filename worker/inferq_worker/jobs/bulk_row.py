@@ -17,15 +17,20 @@ from inferq_worker.inputs.texts import TextInput
 from inferq_worker.work.item import Item
 
 
+def loaded_as(target: Target) -> str:
+    return f"{target.model}/{TOWER}" if target.tower else target.model
+
+
 class BulkRows:
     """Each method answers with a result for each of the `targets`."""
 
     def __init__(self, context: Context, targets: Sequence[Target], shard: ShardInput) -> None:
         self.computed: Counter[Target] = Counter()
+        self.precisions: set[tuple[Target, str]] = set()
         self._context = context
         self._targets = targets
         self._shard = shard
-        self._models = [f"{each.model}/{TOWER}" if each.tower else each.model for each in targets]
+        self._models = list(map(loaded_as, targets))
         self._readings = [
             Answers(Embedding(each.output) if each.embeds else None, each.top_k, each.detect) for each in targets
         ]
@@ -46,6 +51,12 @@ class BulkRows:
     async def embed(self, item: Item, at: int, pack: int) -> list[Embedded]:
         """`at` is the row's place in the shard, and `pack` the descriptor of the shard's pack."""
         return await (self._image(item, at, pack) if self._targets[0].prompt is None else self._text(item, at))
+
+    def _count(self, target: Target, item: Item) -> None:
+        self.computed[target] += 1
+        if item.precision:
+            self.precisions.add((target, item.precision))
+        item.precision = None
 
     async def _image(self, item: Item, at: int, pack: int) -> list[Embedded]:
         shard, context = self._shard, self._context
@@ -77,7 +88,7 @@ class BulkRows:
                     value = ImageInput(ImageBytes(image.name, read), reading, box, cpu_only=on_cpu)
                     vector, answers = await context.pipeline.compute(item, context.images, value)
                     result = Embedded(vector.shape, vector.tobytes(), target.generation, sha256, predictions=answers)
-                    self.computed[target] += 1
+                    self._count(target, item)
                 results.append(result._replace(validator=validator, fetched_from=moved_to))
         return results
 
@@ -93,6 +104,6 @@ class BulkRows:
                 result = Embedded(
                     vector.shape, vector.tobytes(), target.generation, sha256, truncated=bool(item.truncated)
                 )
-                self.computed[target] += 1
+                self._count(target, item)
             results.append(result)
         return results

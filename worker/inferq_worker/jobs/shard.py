@@ -52,7 +52,7 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
     async with rows.saved_if_stopped():
         for index, (home, target) in enumerate(zip(homes, targets, strict=True)):
             results = {row: each[index] for row, each in outcomes.results.items()}
-            marker = _marker(request, target, shard, results, outcomes.failures, each_row, rows.effort())
+            marker = _marker(request, target, shard, results, outcomes.failures, each_row, rows.effort(target))
             files = await asyncio.to_thread(
                 part_files.encode, part, shard, results, target.per_image, target.prompt is not None
             )

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from inferq.errors import InferqError, ModelFault
-from inferq.messages import ShardRequest
+from inferq.messages import ShardRequest, Target
 from inferq.runs.output.parts import STALE, Checkpoint, ShardInput
 from inferq.runs.output.state import Effort
 from inferq_worker.context import Context
-from inferq_worker.jobs.bulk_row import BulkRows
+from inferq_worker.jobs.bulk_row import BulkRows, loaded_as
 from inferq_worker.work.blame import Blame, blame, may_wait
 from inferq_worker.work.delivery import Delivery
 from inferq_worker.work.errors import HostPaused, WorkLost
@@ -46,7 +46,6 @@ class ShardRows:
         self._fresh = Checkpoint(request.attempt)
         self._pending: dict[int, Item] = {}
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._precisions: set[str] = set()
         self._obstacles: list[InferqError] = []
         self._known = self._computed = self._model_failures = 0
         self._started = time.time()
@@ -106,8 +105,6 @@ class ShardRows:
             async with self._context.pipeline.tracking(item):
                 self._fresh.results[row] = await self._rows.embed(item, at, pack)
             self._delivery.progressed = True
-            if item.precision:
-                self._precisions.add(item.precision)
         except InferqError as error:
             if blame(error) not in (Blame.ITEM, Blame.ORIGIN):
                 raise  # It would be the same for the other rows.
@@ -179,7 +176,7 @@ class ShardRows:
         outcomes.update(self._fresh)
         return outcomes
 
-    def effort(self) -> Effort:
+    def effort(self, target: Target) -> Effort:
         context = self._context
         model = context.models.loaded.get(self._delivery.model)
         return Effort(
@@ -191,7 +188,7 @@ class ShardRows:
             decode_threads=context.images.bulk_threads,
             model_threads=model.threads if model else 1,
             rows=self._computed,
-            precisions=tuple(sorted(self._precisions)),
-            notes=context.models.notes(self._delivery.model),
+            precisions=tuple(sorted(precision for each, precision in self._rows.precisions if each == target)),
+            notes=context.models.notes(loaded_as(target)),
             **{stage: self._seconds[stage] for stage in ("fetch", "decode", "model")},
         )
