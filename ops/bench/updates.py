@@ -14,7 +14,7 @@ import pyarrow as pa
 from rig import INFERQ, row, timed
 
 from inferq import load_run
-from inferq.runs.output import part_files
+from inferq.runs.output import part_content, part_files
 from inferq.runs.output.folder import LocalFolder
 from inferq.runs.output.parts import Embedded, ShardInput, StagedRow
 from inferq.runs.output.state import Counts, read_run, write_run
@@ -78,7 +78,7 @@ def written(rig, numbers):
         results = {
             at: Embedded((384,), each.tobytes(), 1, chance.bytes(32).hex()) for at, each in enumerate(vectors, first)
         }
-        files = part_files.encode(part, shard, results, per_image=False)
+        files = part_content.encode(part, shard, results, per_image=False)
         own = marker.but(part=part, first=first, rows=len(some), stored_bytes=sum(map(len, files.values())))
         for name, data in (files | {f".parts/{part:06}.json": own.model_dump_json().encode()}).items():
             Path(out, name).write_bytes(data)

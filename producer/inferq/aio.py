@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from inferq import callbacks, jobs, submit, texts
+from inferq import jobs
 from inferq.deployment import Deployment
 from inferq.embeddings import AsyncEmbeddings
 from inferq.errors import InferqError
@@ -22,7 +22,8 @@ from inferq.runs.options import Options
 from inferq.runs.output.folder import locate, open_folder
 from inferq.settings import Settings
 from inferq.specs import DEFAULT_RERANKER, DEFAULT_TEXT_MODEL, ModelSpec
-from inferq.submit import Image, Inputs
+from inferq.submission import callbacks, submit, texts
+from inferq.submission.submit import Image, Inputs
 from inferq.tensors import Array, Tensors
 
 if TYPE_CHECKING:

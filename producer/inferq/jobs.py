@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from inferq import callbacks, records, tensors
+from inferq import records, tensors
 from inferq.deployment import Connect
 from inferq.errors import InferqError, WaitTimeout
 from inferq.jobstore.jobs import unknown_job
 from inferq.jobstore.leases import unserved
 from inferq.jobstore.submitter import NewJob
 from inferq.records import JobStatus, Record
+from inferq.submission import callbacks
 
 T = TypeVar("T")
 J = TypeVar("J", bound="AsyncJob[Any]")

@@ -21,7 +21,7 @@ from inferq.jobstore.submitter import NewJob
 from inferq.specs import ModelSpec, Pooling, PrecisionChoice, check_name
 from inferq.storage.layout import Layout
 from inferq.storage.s3 import Storage
-from inferq.submit import STAGING_SECONDS
+from inferq.submission.submit import STAGING_SECONDS
 from inferq.tensors import Array
 from inferq.uploads import ModelConfig, UploadOptions
 

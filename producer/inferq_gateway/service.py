@@ -6,7 +6,6 @@ import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from inferq import submit, texts
 from inferq.aio import AsyncClient
 from inferq.concurrency.background import Background
 from inferq.concurrency.coalescer import Coalescer, settle
@@ -16,6 +15,7 @@ from inferq.jobstore.submitter import NewJob
 from inferq.messages import EmbedRequest, TextRequest
 from inferq.records import JobStatus, Record
 from inferq.specs import ModelSpec
+from inferq.submission import submit, texts
 from inferq.tensors import Array, Tensors, to_npz
 from inferq_gateway.grouping import RequestGrouper
 from inferq_gateway.memory import costs

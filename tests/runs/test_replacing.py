@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import inferq
-from inferq.runs.output import part_files, summary
+from inferq.runs.output import part_content, part_files, summary
 from inferq.runs.output.folder import open_folder
 from inferq.runs.output.load import own_storage
 from inferq.runs.output.parts import Embedded, ShardInput, StagedRow
@@ -79,7 +79,7 @@ def test_a_writer_killed_between_any_two_writes_leaves_one_whole_version(tmp_pat
         failures = [Failure("", row, "timeout", "") for row in range(3) if row not in vectors]
         marker = Marker(part=0, first=0, rows=3, digest="d", sizes="", failures=failures, effort=effort())
         arrays = {row: Embedded((1,), np.float32(each).tobytes(), 1) for row, each in vectors.items()}
-        await part_files.write(folder, marker, part_files.encode(0, shard, arrays, per_image))
+        await part_files.write(folder, marker, part_content.encode(0, shard, arrays, per_image))
 
     with contextlib.closing(own_storage()) as storage:
         for changes in itertools.count():

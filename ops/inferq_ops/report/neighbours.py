@@ -7,7 +7,7 @@ import numpy as np
 
 from inferq.errors import InferqError
 from inferq.runs import search
-from inferq.runs.output import inventory, part_files
+from inferq.runs.output import inventory, part_content, part_files
 from inferq.runs.output.folder import Folder
 from inferq.runs.output.state import RunFile
 from inferq.runs.search import Match
@@ -42,7 +42,7 @@ async def contact_sheet(folder: Folder, run: RunFile) -> Sheet:
         queries.append(found[0][index].copy())
     searched = parts[:: math.ceil(total * queries[0].nbytes / _SEARCHED_BYTES)]
     (samples,) = await search.matches(folder, run, [places])
-    nearest = await search.nearest(folder, run, part_files.stacked(queries), NEIGHBOURS + 1, searched)
+    nearest = await search.nearest(folder, run, part_content.stacked(queries), NEIGHBOURS + 1, searched)
     lines = [
         [sample, *(each for each in line if each.row != sample.row)][: NEIGHBOURS + 1]
         for sample, line in zip(samples, nearest, strict=True)

@@ -3,9 +3,9 @@
 import os
 from collections import Counter
 
-from inferq import texts
 from inferq.errors import InferqError
 from inferq.specs import Frozen, split_ref
+from inferq.submission import texts
 
 
 class Options(Frozen):

@@ -15,7 +15,7 @@ import pyarrow as pa
 from inferq.runs import passwords, temporary
 from inferq.runs.input import keys
 from inferq.runs.input.rows import OWN_COLUMNS, Box, InputRow, python_values
-from inferq.runs.output import inventory, part_files
+from inferq.runs.output import inventory, part_content, part_files
 from inferq.runs.output.folder import Folder
 from inferq.runs.output.parts import STALE, Embedded, Previous
 from inferq.runs.output.state import RunFile
@@ -50,7 +50,7 @@ class PreviousRows:
         async def add(part: int) -> None:
             with contextlib.suppress(part_files.Incomplete):
                 if found := await part_files.read(folder, part):
-                    await asyncio.to_thread(self._add, part_files.results(*found), found[1])
+                    await asyncio.to_thread(self._add, part_content.results(*found), found[1])
 
         parts = iter(sorted(await inventory.finished(folder, self._before)))
         while some := list(itertools.islice(parts, _PARTS_AT_ONCE)):

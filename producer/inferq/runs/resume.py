@@ -16,7 +16,7 @@ from inferq.runs.output.folder import EMBEDDINGS, METADATA, Folder
 from inferq.runs.output.state import Finished, RunFile, find_run, finished_parts
 from inferq.runs.sharding import Shard, Sharder
 from inferq.specs import ModelSpec, Shape, split_ref
-from inferq.texts import prompt_for
+from inferq.submission.texts import prompt_for
 
 Resolve = Callable[[str | None], Awaitable[ModelSpec]]
 

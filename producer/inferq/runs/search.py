@@ -14,13 +14,13 @@ from inferq.errors import InferqError
 from inferq.jobs import AsyncJob
 from inferq.runs.input import keys
 from inferq.runs.input.rows import is_url, python_values
-from inferq.runs.output import inventory, part_files
+from inferq.runs.output import inventory, part_content, part_files
 from inferq.runs.output.folder import Folder
 from inferq.runs.output.generations import Replaced, Snapshot
 from inferq.runs.output.state import RunFile
 from inferq.runs.resume import Resolve
 from inferq.specs import ModelSpec
-from inferq.submit import Image
+from inferq.submission.submit import Image
 from inferq.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ async def nearest(
             if is_plain:
                 vectors = await part_files.read_vectors(folder, part)
             elif found := await part_files.read(folder, part):
-                vectors = part_files.stacked(found[0])
+                vectors = part_content.stacked(found[0])
             else:
                 continue
             vectors = vectors.reshape(len(vectors), -1)

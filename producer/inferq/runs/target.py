@@ -13,7 +13,7 @@ from inferq.runs import passwords, resume
 from inferq.runs.input.rows import CHUNK_BYTES
 from inferq.runs.input.sources import Sources
 from inferq.runs.options import Options
-from inferq.runs.output import failures, generations, inventory, part_files, removed
+from inferq.runs.output import failures, generations, inventory, part_content, part_files, removed
 from inferq.runs.output.folder import STALE_FILE, UPDATE, Folder, LocalFolder, Staging
 from inferq.runs.output.mirror import Mirror
 from inferq.runs.output.parts import STALE, Embedded, Previous
@@ -155,7 +155,7 @@ class Target:
         """The part stays until its replacement is whole."""
         with contextlib.suppress(part_files.Incomplete):
             found = await part_files.read(self.folder, shard.part)
-            return dict(zip(found[1]["row"].to_pylist(), part_files.results(*found), strict=True)) if found else {}
+            return dict(zip(found[1]["row"].to_pylist(), part_content.results(*found), strict=True)) if found else {}
         if self.run.top_k or self.run.detect is not None:
             return {}
         sources = {row: passwords.from_text(entry.source) for row, entry in shard.embedded(finished).items()}

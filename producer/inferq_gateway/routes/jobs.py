@@ -9,11 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from inferq import callbacks
 from inferq.errors import Code, InferqError, WaitTimeout
 from inferq.jobs import AsyncJob
 from inferq.messages import Kind
 from inferq.records import JobStatus, State
+from inferq.submission import callbacks
 from inferq_gateway.routes import arrays
 from inferq_gateway.web import Json, ServiceDep, Wait, WhileConnected, error_reply
 

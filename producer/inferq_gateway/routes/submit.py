@@ -10,9 +10,10 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import Response
 
-from inferq import callbacks, submit, tensors
+from inferq import tensors
 from inferq.jobstore.submitter import NewJob
 from inferq.records import Record, State
+from inferq.submission import callbacks, submit
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
 from inferq_gateway.kserve import codec

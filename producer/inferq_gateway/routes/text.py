@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from inferq import texts
 from inferq.specs import DEFAULT_RERANKER, DEFAULT_TEXT_MODEL
+from inferq.submission import texts
 from inferq.tensors import Array, ranking
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.web import ServiceDep, WhileConnected, result_reply

@@ -11,8 +11,8 @@ import numpy as np
 
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
+from inferq.submission.texts import prompt_for
 from inferq.tensors import Array, Tensors
-from inferq.texts import prompt_for
 from inferq_models.text.tokens import IDS, MASK, Tokens
 from inferq_worker.batching.batcher import Batcher, BatchPolicy
 from inferq_worker.batching.collator import Collator

@@ -9,12 +9,12 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from inferq.callbacks import describe
 from inferq.concurrency.backoff import Backoff
 from inferq.display import redact
 from inferq.errors import InferqError
 from inferq.messages import CallbackRequest
 from inferq.records import Record
+from inferq.submission.callbacks import describe
 from inferq_worker.context import Context
 from inferq_worker.fetching.downloads import as_given, explain, may_pass, retry_after
 from inferq_worker.work.errors import OriginFault

@@ -12,7 +12,7 @@ from inferq import tensors
 from inferq.errors import InferqError
 from inferq.messages import EmbedRequest, InferRequest, Packed
 from inferq.records import INLINE_OUTPUT_BYTES
-from inferq.submit import STAGING_SECONDS
+from inferq.submission.submit import STAGING_SECONDS
 from inferq.tensors import Tensors
 from inferq_worker.batching.collator import STACKING
 from inferq_worker.context import Context

@@ -11,7 +11,7 @@ from inferq.errors import InferqError, WorkerFault
 from inferq.jobstore.runs import RunState
 from inferq.messages import ShardRequest, Target
 from inferq.runs import temporary
-from inferq.runs.output import failures, generations, part_files, parts, repeats
+from inferq.runs.output import failures, generations, part_content, part_files, parts, repeats
 from inferq.runs.output.folder import UPDATE, S3Folder, Staging, check_writable, locate
 from inferq.runs.output.parts import Checkpoint, Embedded, ShardInput
 from inferq.runs.output.state import Effort, Failure, Marker
@@ -54,7 +54,7 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
             results = {row: each[index] for row, each in outcomes.results.items()}
             marker = _marker(request, target, shard, results, outcomes.failures, each_row, rows.effort(target))
             files = await asyncio.to_thread(
-                part_files.encode, part, shard, results, target.per_image, target.prompt is not None
+                part_content.encode, part, shard, results, target.per_image, target.prompt is not None
             )
             in_transit = bool(request.targets) and home.where.startswith(staging.root)  # Format 1 has no journals.
             await part_files.write(home.sub(UPDATE) if target.update else home, marker, files, in_transit=in_transit)

@@ -10,7 +10,7 @@ from inferq import keyed, tensors
 from inferq.errors import InferqError
 from inferq.messages import INLINE_INPUT_BYTES, EmbedRequest, TextRequest
 from inferq.records import INLINE_OUTPUT_BYTES
-from inferq.submit import STAGING_SECONDS
+from inferq.submission.submit import STAGING_SECONDS
 from inferq.tensors import Array
 from inferq_worker.context import Context
 from inferq_worker.work.item import Item

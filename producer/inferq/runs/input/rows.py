@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from inferq import texts
 from inferq.display import printable, redact, storable
 from inferq.errors import Code, InferqError
 from inferq.policy import path_of
 from inferq.storage.s3 import Stored
+from inferq.submission import texts
 
 T = TypeVar("T")
 

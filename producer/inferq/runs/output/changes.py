@@ -13,7 +13,7 @@ from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.runs.input import keys
 from inferq.runs.input.rows import join
-from inferq.runs.output import inventory, part_files, removed
+from inferq.runs.output import inventory, part_content, part_files, removed
 from inferq.runs.output.folder import Folder
 from inferq.runs.output.generations import Snapshot
 from inferq.tensors import Array
@@ -57,13 +57,13 @@ async def read(home: Folder, since: int) -> AsyncIterator[Changes]:
 
     for part in await snapshot.read(functools.partial(inventory.readable, run=run)):
         if found := await snapshot.read(functools.partial(part_files.read, part=part)):
-            chosen = np.array(part_files.generations(found[1])) > since
+            chosen = np.array(part_content.generations(found[1])) > since
             table = found[1].replace_schema_metadata()
             if gone:
                 gone.difference_update(map(keys.as_key, keys.cells(table, key, len(table))))
             empty = table.schema.empty_table()
             if chosen.any():
-                vectors.append(part_files.stacked(found[0])[chosen])
+                vectors.append(part_content.stacked(found[0])[chosen])
                 tables.append(table.filter(chosen))
         if sum(map(len, tables)) >= _ROWS or sum(each.nbytes for each in (*vectors, *tables)) >= _BYTES:
             yield batch([])

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from inferq.display import printable
-from inferq.runs.output import part_files
+from inferq.runs.output import part_content, part_files
 from inferq.runs.output.folder import EMBEDDINGS, MARKERS, METADATA, Folder, LocalFolder, metadata_file, part_of, row_of
 from inferq.runs.output.part_files import Incomplete, incomplete
 from inferq.runs.output.state import Effort, Failure, Finished, Marker, RunFile, read_finished
@@ -60,7 +60,7 @@ async def rebuild_markers(folder: Folder, run: RunFile, marked: Mapping[int, Fin
     ends = {-1: 0} | {part: each.first + each.rows for part, each in marked.items()}
     rebuilt = []
     for part in sorted(await filled(folder) - marked.keys()):
-        metadata = await asyncio.to_thread(part_files.parse_metadata, await folder.get(metadata_file(part)))
+        metadata = await asyncio.to_thread(part_content.parse_metadata, await folder.get(metadata_file(part)))
         if metadata is None:
             continue
         embedded = set(metadata["row"].to_pylist())

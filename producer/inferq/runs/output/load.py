@@ -50,7 +50,7 @@ def load_run(out: str | os.PathLike[str]) -> "tuple[Array, pa.Table]":
 
     from inferq.runs.input.rows import join
     from inferq.runs.output.generations import Replaced, Snapshot
-    from inferq.runs.output.part_files import differing_shapes
+    from inferq.runs.output.part_content import differing_shapes
 
     found = None
     with _opened(out) as folder:
@@ -74,7 +74,7 @@ def load_run(out: str | os.PathLike[str]) -> "tuple[Array, pa.Table]":
 
 
 async def _read_parts(snapshot: "Snapshot") -> "AsyncIterator[tuple[Array, pa.Table]]":
-    from inferq.runs.output import inventory, part_files
+    from inferq.runs.output import inventory, part_content, part_files
 
     parts = await snapshot.read(partial(inventory.readable, run=snapshot.run))
     if snapshot.run.state != "succeeded":
@@ -82,7 +82,7 @@ async def _read_parts(snapshot: "Snapshot") -> "AsyncIterator[tuple[Array, pa.Ta
         log.warning("The run in %s is unfinished, so only its finished parts are read.", where)
     for part in parts:
         if found := await snapshot.read(partial(part_files.read, part=part)):
-            yield part_files.stacked(found[0]), found[1].replace_schema_metadata()
+            yield part_content.stacked(found[0]), found[1].replace_schema_metadata()
 
 
 def own_storage() -> Storage:

@@ -10,7 +10,7 @@ from inferq.jobstore.submitter import NewJob
 from inferq.messages import TextRequest
 from inferq.specs import ModelSpec
 from inferq.storage.layout import file_name
-from inferq.submit import find_route, request_digest
+from inferq.submission.submit import find_route, request_digest
 
 MOST_TEXTS = 10_000
 TEXT_BYTES = 1_000_000

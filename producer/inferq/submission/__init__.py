@@ -1,0 +1,1 @@
+"""From a call to the jobs that are queued for it."""
