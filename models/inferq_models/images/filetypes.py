@@ -47,6 +47,13 @@ _OTHERS = (
 )
 
 
+class Unsupported(ValueError):
+    """A whole file of a kind that would be misread. Its text says what the file is."""
+
+    def explained(self) -> str:
+        return f"is {self}, which inferq does not read. {_EXPORT}"
+
+
 def explain(data: bytes, reason: str | None) -> str:
     """The rest of a sentence that starts with the file's name. `reason` is the decoder's, if one took the file."""
     if not data:

@@ -9,10 +9,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from inferq.tensors import Array
+from inferq_models.images import tiff
 
 _COMMON = ("JPEG", "PNG", "GIF", "BMP", "PPM")
 # Raster formats only: Pillow would hand EPS to Ghostscript. TGA is last because it has no signature.
-_RARER = ("WEBP", "AVIF", "HEIF", "TIFF", "JPEG2000", "ICO", "PSD", "QOI", "PCX", "DDS", "SGI", "TGA")
+_RARER = ("WEBP", "AVIF", "HEIF", "JPEG2000", "ICO", "PSD", "QOI", "PCX", "DDS", "SGI", "TGA")
 
 
 def open_image(data: bytes, max_pixels: int) -> ImageFile.ImageFile:
@@ -21,7 +22,8 @@ def open_image(data: bytes, max_pixels: int) -> ImageFile.ImageFile:
         Image.MAX_IMAGE_PIXELS = max_pixels
     with suppress(UnidentifiedImageError):
         return Image.open(io.BytesIO(data), formats=_COMMON)
-    return Image.open(io.BytesIO(data), formats=_rarer_formats())
+    formats = _rarer_formats()
+    return tiff.open_tiff(data) if tiff.is_tiff(data) else Image.open(io.BytesIO(data), formats=formats)
 
 
 @cache

@@ -1,6 +1,7 @@
 """From the bytes of an image file to the pixels that a model sees."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.specs import Preprocess
 from inferq.tensors import Array
-from inferq_models.images import filetypes, footprint, geometry, jpeg, pillow
+from inferq_models.images import avif, filetypes, footprint, geometry, jpeg, pillow, trimmings
 from inferq_models.images.geometry import Region
 from inferq_models.images.resize import resize
 
@@ -48,11 +49,11 @@ def decode(
 ) -> Decoded:
     """Like `to_pixels`. With a `box`, that part of the upright picture stands for the whole."""
     try:
-        found = jpeg.header(data)
-        result = _from_jpeg(data, found, preprocess, max_pixels, name, max_bytes) if found and not box else None
-        return result or _from_any(data, preprocess, max_pixels, name, max_bytes, box)
+        return _despite_trimmings(data, lambda file: _from_file(file, preprocess, max_pixels, name, max_bytes, box))
     except (InferqError, NeedsMemory):
         raise
+    except filetypes.Unsupported as kind:
+        raise InferqError("bad_image", f"{name} {kind.explained()}") from None
     except Image.DecompressionBombError as error:
         size = str(error).partition("(")[2].partition(" ")[0]
         raise _too_large(name, f"{int(size) / 1e6:.4g} megapixels", max_pixels) from None
@@ -63,6 +64,27 @@ def decode(
     except Exception as error:  # Decoders raise nearly every built-in type on damaged files.
         reason = printable(str(error).strip(), 200) or type(error).__name__
         raise InferqError("bad_image", f"{name} {filetypes.explain(data, reason)}") from None
+
+
+def _despite_trimmings(data: bytes, decode_file: Callable[[bytes], Decoded]) -> Decoded:
+    if trimmings.is_unended_png(data):
+        return decode_file(trimmings.trimmed(data))
+    try:
+        return decode_file(data)
+    except (OSError, ValueError, SyntaxError):
+        if (bare := trimmings.trimmed(data)) == data:
+            raise
+    return decode_file(bare)
+
+
+def _from_file(
+    data: bytes, preprocess: Preprocess, max_pixels: int, name: str, max_bytes: int | None, box: Region | None
+) -> Decoded:
+    found, result = jpeg.header(data), None
+    if found and not (box and found.has_end):  # Only this route notices that data is missing.
+        data = data if found.has_end else jpeg.ended(data)
+        result = _from_jpeg(data, found, preprocess, max_pixels, name, max_bytes)
+    return result if result and not box else _from_any(data, preprocess, max_pixels, name, max_bytes, box)
 
 
 def _from_jpeg(
@@ -87,15 +109,15 @@ def _from_any(
     with _admit(footprint.of_opening(data), max_bytes):
         image = pillow.open_image(data, max_pixels)
     _check_size(image.height, image.width, max_pixels, name)
-    # Zeros in place of the rest of a download can inflate to rows that Pillow accepts.
-    if image.format == "PNG" and data.rfind(b"IEND") < 0:
-        raise ValueError("it has no end marker")
     unturned = _window(image.height, image.width, 1, preprocess, name)
     with image, _admit(footprint.of_image(image, data, unturned), max_bytes):
         image.load()
         # Only now: Pillow turns a TIFF as it loads, and a PNG may hold its metadata after the pixels.
         orientation = pillow.orientation(image)
-        picture, size, left, top = pillow.flatten(image, data), (image.height, image.width), 0.0, 0.0
+        picture = pillow.flatten(image, data)
+        if image.format == "AVIF" and (aperture := avif.crop_box(data, image.height, image.width)):
+            picture = picture.crop(aperture)
+        size, left, top = (picture.height, picture.width), 0.0, 0.0
         if box:
             left, top, *_ = stored = _within(geometry.turned(box, *size, orientation, to_upright=False), *size, name)
             picture = picture.crop(stored)
