@@ -11,6 +11,7 @@ import images
 import interfaces
 import pipelines
 import soak
+import sources
 import tensors
 import texts
 import updates
@@ -23,6 +24,7 @@ BENCHMARKS = {
         *(images.cold_start, tensors.tiny, tensors.durability, tensors.upload),
         *(bulk.long_lists, bulk.slow_network, bulk.sharing, bulk.resume, soak.soak, soak.records),
         *(updates.update, updates.update_scale, updates.two_models, updates.search),
+        *(sources.sources, sources.sources_memory, sources.manifests, sources.encode),
         *(texts.text_bulk, texts.text_calls),
         *(gateway.gateway, pipelines.pipelines, interfaces.interfaces, interfaces.million, gpu.gpu),
     )

@@ -22,8 +22,9 @@ from inferq.runs.options import Options
 from inferq.runs.output.folder import locate, open_folder
 from inferq.settings import Settings
 from inferq.specs import DEFAULT_RERANKER, DEFAULT_TEXT_MODEL, ModelSpec
-from inferq.submission import callbacks, submit, texts
-from inferq.submission.submit import Image, Inputs
+from inferq.submission import callbacks, encode, submit, texts
+from inferq.submission.images import Image, check_image
+from inferq.submission.submit import Inputs
 from inferq.tensors import Array, Tensors
 
 if TYPE_CHECKING:
@@ -65,13 +66,13 @@ class AsyncClient:
         idempotency_key: str | None = None,
         callback_url: str | None = None,
     ) -> AsyncJob[Array]:
-        """Queues one image: a URL, an `s3://` URI, a Path, or the bytes of a file.
+        """Queues one image: a URL, a Path, a file or its bytes, a Pillow image, or an array of RGB pixels.
 
         With `key`, the embedding is also stored under that key. `reuse=False` computes it even if the same bytes
         have been embedded by this model version before. With `store=False` it is only returned, and S3 is left alone.
         `callback_url` gets a POST when the job ends.
         """
-        submit.check_image(image)
+        check_image(image)
         deployment, template = self._connect(), submit.embed_template(output=output, reuse=reuse, store=store)
         new_jobs = partial(submit.embed_jobs, deployment, [image], [key], model, template, idempotency_key)
         return await self._submit_one(model, new_jobs, callback_url)
@@ -124,6 +125,24 @@ class AsyncClient:
         return await self._submit_one(
             ref, partial(texts.jobs, self._connect(), ref, request, idempotency_key), callback_url
         )
+
+    async def encode(
+        self,
+        items: Iterable[Image],
+        model: str | None = None,
+        *,
+        prompt: str | None = None,
+        output: str | None = None,
+        progress: bool | None = None,
+    ) -> Array:
+        """Embeds images or texts, waits, and returns one array with a row for each. Nothing is stored.
+
+        The first item that fails raises an error that names it. A terminal or a notebook shows a progress bar.
+        """
+        with encode.collecting(items, progress) as (blocks, add):
+            async for block in encode.blocks(self, items, model, prompt, output):
+                add(block)
+        return encode.joined(blocks)
 
     async def rerank(
         self,
@@ -189,11 +208,12 @@ class AsyncClient:
 
     async def bulk(
         self,
-        sources: Location | Sequence[Location],
+        sources: runs.Sources,
         out: Location,
         model: str | Sequence[str] | None = None,
         *,
         column: str | None = None,
+        encoding: str | None = None,
         text_column: str | None = None,
         prompt: str | None = None,
         per_image: bool = False,
@@ -207,10 +227,14 @@ class AsyncClient:
         detect: float | None = None,
         box_column: str | None = None,
     ) -> AsyncRun:
-        """Starts, resumes or updates a bulk run, and returns once all of it is queued."""
+        """Starts, resumes or updates a bulk run, and returns once all of it is queued.
+
+        `sources` are URLs, paths or tables (pandas, Polars, DuckDB, Arrow), or else an iterable of rows or images.
+        """
         options = Options(
             model=model if model is None or isinstance(model, str) else list(model),
             column=column,
+            encoding=encoding,
             text_column=text_column,
             prompt=prompt,
             per_image=per_image,

@@ -12,6 +12,8 @@ from inferq.jobs import AsyncJob, Uploaded
 from inferq.models import AsyncModels
 from inferq.runs.api import Run
 from inferq.settings import Settings
+from inferq.submission import encode
+from inferq.submission.images import Image
 from inferq.tensors import Array, Tensors
 
 T = TypeVar("T")
@@ -91,6 +93,25 @@ class Client:
     bulk = blocking_as(Run, AsyncClient.bulk)
     search = blocking(AsyncClient.search)
     close = blocking(AsyncClient.close)
+
+    def encode(
+        self,
+        items: Iterable[Image],
+        model: str | None = None,
+        *,
+        prompt: str | None = None,
+        output: str | None = None,
+        progress: bool | None = None,
+    ) -> Array:
+        """Embeds images or texts, waits, and returns one array with a row for each. Nothing is stored.
+
+        The first item that fails raises an error that names it. A terminal or a notebook shows a progress bar.
+        """
+        # The bar is drawn on the caller's thread, since a notebook shows another thread's output in another cell.
+        with encode.collecting(items, progress) as (blocks, add):
+            for block in portal.iterate(encode.blocks(self._aio, items, model, prompt, output)):
+                add(block)
+        return encode.joined(blocks)
 
     def job(self, job_id: str) -> Job[Any]:
         """The job with this id. Nothing is looked up until it is used."""

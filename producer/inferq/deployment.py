@@ -20,6 +20,7 @@ from inferq.settings import DEFAULT_POOL, Settings
 from inferq.specs import DEFAULT_MODEL, DEFAULT_SOURCES, ModelSpec
 from inferq.storage.layout import Layout
 from inferq.storage.s3 import Storage
+from inferq.storage.source_stores import SourceStores
 
 CLIENT_PATIENCE = 4.0
 
@@ -33,6 +34,7 @@ class Deployment:
         self.settings = settings
         self.redis = RedisConnection(settings, patience)
         self.storage = storage or Storage(settings, patience)
+        self.source_stores = SourceStores(self.storage)
         self.layout = Layout(settings.bucket)
         self.jobs = JobStore(self.redis)
         self.leases = Leases(self.redis)
@@ -103,6 +105,7 @@ class Deployment:
         await self.watcher.close()
         await self.redis.close()
         self.storage.close()
+        self.source_stores.close()
 
 
 Connect = Callable[[], Deployment]

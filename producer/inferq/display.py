@@ -2,8 +2,12 @@
 
 import re
 
+from inferq.locations import NO_SCHEME, lacks_scheme
+
 _CREDENTIALS = re.compile(r"(?<=//)[^/?#]*@")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
+_PARAMETERS = re.compile(r"[?#][^/=]*=.*", re.DOTALL)
+_WEB_ADDRESS = re.compile(r"\s*(?!s3:|file:)[a-z][a-z0-9+.-]*:/", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -19,8 +23,19 @@ def storable(text: str) -> str:
 
 
 def redact(url: str) -> str:
-    """Drops the parts of a URL where secrets travel: user, password, query and fragment."""
-    return printable(_QUERY.sub("?...", _CREDENTIALS.sub("", url)), 300)
+    """Drops the parts of a URL where secrets travel: user, password, query and fragment.
+
+    A file's name keeps its ? and #, unless parameters follow.
+    """
+    if url[:5].lower() == "data:":
+        return printable(url[:80].partition(",")[0]) + ",..."
+    secret = _QUERY if _WEB_ADDRESS.match(url) or lacks_scheme(url) else _PARAMETERS
+    return printable(secret.sub("?...", _CREDENTIALS.sub("", url)[:1000]), 300)
+
+
+def no_such_source(name: str) -> str:
+    remedy = f" {NO_SCHEME}" if lacks_scheme(name) else ""
+    return f"{redact(name) or 'An empty name'} is neither a URL nor a file or folder.{remedy}"
 
 
 def size(count: float) -> str:

@@ -80,11 +80,21 @@ class Policy:
         """Whether the name is allowed, whatever its addresses."""
         host = host.lower().rstrip(".")
         return any(
-            only in (None, port) and (host == name or (name.startswith("*.") and host.endswith(name[1:])))
+            only in (None, port) and (name in (host, "*") or (name.startswith("*.") and host.endswith(name[1:])))
             for name, only in self._hosts
         )
 
     def allows_address(self, text: str, port: int) -> bool:
         address = ipaddress.ip_address(text)
         address = getattr(address, "ipv4_mapped", None) or address
-        return is_public(address) or any(address in net and only in (None, port) for net, only in self._networks)
+        return is_public(address) or self._lists(address, port)
+
+    def names(self, host: str, port: int) -> bool:
+        """Whether a rule covers the host as a URL writes it, without looking it up."""
+        try:
+            return self.allows_host(host, port) or self._lists(ipaddress.ip_address(host), port)
+        except ValueError:
+            return False
+
+    def _lists(self, address: Address, port: int) -> bool:
+        return any(address in net and only in (None, port) for net, only in self._networks)

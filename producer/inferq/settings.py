@@ -1,17 +1,30 @@
 """Every setting, read once from the environment and passed down."""
 
 import difflib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import AliasChoices, BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from inferq.errors import InferqError
 from inferq.host.home import services_notice
+from inferq.policy import Policy
 
 DEFAULT_POOL = "default"
 PRIVATE_POOL = "command-"
@@ -24,6 +37,43 @@ def _split(value: object) -> object:
 
 
 Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+
+
+def _parsed(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _host(rule: str) -> str:
+    if rule.startswith(("s3:", "file:")):
+        raise ValueError(f"{rule!r} is not a host")
+    try:
+        Policy([rule])
+    except InferqError:
+        raise ValueError("a host is written as in cdn.corp, *.corp, https://cdn.corp or 10.0.0.5:8080") from None
+    return rule
+
+
+Host = Annotated[str, AfterValidator(_host)]
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
+HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$")]
+S3Prefix = Annotated[str, Field(pattern=r"^s3://[^/]")]
+
+
+class SourceStore(BaseModel):
+    """Another store than the deployment's. With neither a profile nor keys, requests are not signed."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    endpoint: str | None = Field(None, pattern=r"^https?://")
+    region: str | None = None
+    profile: str | None = None
+    access_key_id: str | None = None
+    secret_access_key: str | None = Field(None, repr=False)
+    session_token: str | None = Field(None, repr=False)
+
+    @property
+    def is_public(self) -> bool:
+        return not (self.profile or self.access_key_id)
 
 
 def _aws(*names: str) -> Any:
@@ -49,6 +99,14 @@ class Settings(BaseSettings):
     pool: str | None = Field(None, pattern=POOL_PATTERN)
 
     fetch_allow: Words = ()
+    fetch_proxy: str | None = Field(None, repr=False, pattern=r"^https?://")
+    fetch_no_proxy: Annotated[tuple[Host, ...], NoDecode, BeforeValidator(_split)] = ()
+    fetch_headers: Annotated[dict[Host, dict[HeaderName, HeaderValue]], NoDecode, BeforeValidator(_parsed)] = Field(
+        {}, repr=False
+    )
+    fetch_skip_noai: bool = False
+    user_agent: HeaderValue = "inferq"
+    source_stores: Annotated[dict[S3Prefix, SourceStore], NoDecode, BeforeValidator(_parsed)] = {}
     output_allow: Words = ()
     allow_python_models: bool = False
     gpu_decode: bool = True
@@ -115,11 +173,13 @@ class Settings(BaseSettings):
         """This process's environment, changed so that a child has these settings and no other app's Celery ones."""
         own = {_variable(name): value for name, value in self.model_dump().items()}
         kept = {name: value for name, value in os.environ.items() if name not in own and not name.startswith("CELERY_")}
-        return kept | {
-            name: ",".join(value) if isinstance(value, tuple | list) else str(value)
-            for name, value in own.items()
-            if value is not None
-        }
+        return kept | {name: _written(value) for name, value in own.items() if value is not None}
+
+
+def _written(value: object) -> str:
+    if isinstance(value, dict):
+        return json.dumps(value)
+    return ",".join(value) if isinstance(value, tuple | list) else str(value)
 
 
 def _variable(field: str) -> str:

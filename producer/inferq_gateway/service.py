@@ -16,6 +16,7 @@ from inferq.messages import EmbedRequest, TextRequest
 from inferq.records import JobStatus, Record
 from inferq.specs import ModelSpec
 from inferq.submission import submit, texts
+from inferq.submission.images import check_image
 from inferq.tensors import Array, Tensors, to_npz
 from inferq_gateway.grouping import RequestGrouper
 from inferq_gateway.memory import costs
@@ -129,7 +130,7 @@ class Service:
     async def embed(self, model: str | None, url: str) -> str:
         """Runs a job for a caller who waits, and answers a signed link to the embedding."""
 
-        submit.check_image(url)
+        check_image(url)
         chunks = submit.embed_jobs(self.deployment, [url], None, model, EmbedRequest())
         (held,) = [chunk async for chunk in chunks]
         job_id = held[0].id

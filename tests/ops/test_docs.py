@@ -86,6 +86,7 @@ inputs = [tritonclient.http.InferInput("x", [1, 4], "FP32").set_data_from_numpy(
     program = [
         given,
         *blocks("docs/bulk.md", "python"),
+        *blocks("docs/sources.md", "python"),
         *(f"assert duckdb.sql({line!r}).fetchall()" for line in blocks("docs/bulk.md", "sql")[0].splitlines()),
         *(block.replace("127.0.0.1:8000", address) for block in blocks("docs/gateway.md", "python")),
         "assert result.as_numpy('y').tolist() == [[1, 1]] and table['sku'].to_pylist() == ['007']",

@@ -6,10 +6,9 @@ from inferq.runs.options import Options
 from inferq.settings import Settings
 
 
-def sources(*names, column=None, out="/nowhere", read_local=True, **settings):
-    return Sources(
-        [str(name) for name in names], Options(column=column), str(out), Settings(**settings), None, read_local
-    )
+def sources(*names, column=None, key=None, encoding=None, out="/nowhere", read_local=True, **settings):
+    options = Options(column=column, key=key, encoding=encoding)
+    return Sources(list(map(str, names)), options, str(out), Settings(**settings), None, read_local)
 
 
 def entries(*names, **options):

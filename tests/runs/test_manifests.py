@@ -127,8 +127,8 @@ def test_relative_paths_start_at_the_manifest(saved, tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (f"url,name\n{A},café\n".encode("cp1252"), "Save it as UTF-8"),
-        (f"url\n{A}\n".encode("utf-16"), "save it as UTF-8"),
+        (f"url,name\n{A},café\n".encode("cp1252"), "--encoding"),
+        (f"url\n{A}\n".encode("utf-16"), "--encoding"),
         (b"PK\x03\x04rest", "workbook"),
         (gzip.compress(f"{A}\n".encode() * 9000)[:-20], "ended before"),
     ],

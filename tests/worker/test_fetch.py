@@ -180,6 +180,7 @@ def test_s3_rules_end_at_a_folder():
 
 def test_objects_with_any_key_are_read_from_an_allowed_bucket(stack):
     from inferq.storage.fast import FastStorage
+    from inferq.storage.source_stores import SourceStores
 
     keys = {"in/a b+c%20?.png": b"small", "in/large": bytes(3 << 20), "in/tab\t.png": b"odd"}
     s3_of(stack).create_bucket(Bucket="photos")
@@ -188,7 +189,7 @@ def test_objects_with_any_key_are_read_from_an_allowed_bucket(stack):
 
     async def main():
         settings = stack.settings.model_copy(update={"fetch_allow": ("s3://photos/in",)})
-        fetcher = Fetcher(settings, FastStorage(settings, 1))
+        fetcher = Fetcher(settings, SourceStores(FastStorage(settings, 1)))
         return await asyncio.gather(
             *(fetcher.read(f"s3://photos/{key}") for key in [*keys, "in/none"]), return_exceptions=True
         )

@@ -47,7 +47,9 @@ class Context(Deployment):
         self.leases.is_idle = self.backlog.is_empty
         budget = settings.model_memory_bytes or min(assignment.memory_bytes, assignment.gpu_bytes or 1 << 62) // 2
         self.models = ModelCache(self, self.spec, open_device(settings, assignment), self.cores, budget, self.watchdog)
-        self.fetcher = Fetcher(settings, self.storage, _GPU_IMAGES if assignment.gpu else max(192, 96 * self.cores))
+        self.fetcher = Fetcher(
+            settings, self.source_stores, _GPU_IMAGES if assignment.gpu else max(192, 96 * self.cores)
+        )
         self.images = Images(settings, self.cores, self.watchdog)
         self.texts = Texts(self.models, self.cores, self.watchdog)
         self.tensors = PlainTensors()

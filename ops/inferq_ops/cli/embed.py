@@ -9,15 +9,16 @@ from typing import Annotated, Any
 
 import typer
 
-from inferq.display import printable, redact
+from inferq.display import no_such_source, printable
 from inferq.errors import InferqError
 from inferq.host.home import write_whole
+from inferq.locations import is_data_uri, is_remote
 from inferq.policy import file_rule, path_of
 from inferq_ops.cli import common
 from inferq_ops.cli.options import Json
 from inferq_ops.cli.runs import see_through
 
-_URLS = ("http://", "https://", "s3://")
+_MOST_TARS = 256
 
 
 def embed(
@@ -25,7 +26,7 @@ def embed(
         list[str],
         typer.Argument(
             metavar="SOURCE...",
-            help="Images, URLs, folders, s3:// prefixes, WebDataset tars or manifests (text, CSV, TSV, JSON Lines, "
+            help="Images, URLs, folders, s3:// prefixes, tars, zips or manifests (text, CSV, TSV, JSON, xlsx, "
             "Parquet). - reads a manifest from standard input.",
         ),
     ],
@@ -46,7 +47,10 @@ def embed(
         list[str] | None,
         typer.Option(metavar="RULE", help="A private host, range or prefix that this command's own workers may read."),
     ] = None,
-    column: Annotated[str | None, typer.Option(metavar="NAME", help="The manifest's column of URLs or paths.")] = None,
+    column: Annotated[str | None, typer.Option(metavar="NAME", help="The manifest's column of images.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="That of text files which are not UTF-8, such as cp1252.")
+    ] = None,
     text_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="Embed this column's texts, not images.")
     ] = None,
@@ -86,7 +90,12 @@ def embed(
     single, model = out.lower().endswith(".npy"), models[0] if models else None
     chosen = {"column": column, "text_column": text_column, "prompt": prompt, "per_image": per_image, "key": key}
     chosen |= {"retry_failed": retry_failed, "update": update, "trust_urls": trust_urls, "allow_shrink": allow_shrink}
-    for_runs: dict[str, Any] = chosen | {"top_k": top_k, "detect": detect, "box_column": box_column}
+    for_runs: dict[str, Any] = chosen | {
+        "encoding": encoding,
+        "top_k": top_k,
+        "detect": detect,
+        "box_column": box_column,
+    }
     if single and (sources[1:] or (models or [])[1:] or out.startswith("s3://") or detach or any(for_runs.values())):
         raise typer.BadParameter(
             "a .npy output is a local file for one image. For a run, name a folder or an s3:// prefix."
@@ -96,10 +105,8 @@ def embed(
             "--detach needs a stack that outlives this command (`inferq up`, or INFERQ_REDIS_URL) and an s3:// output."
         )
     for source in sources:
-        if source != "-" and "://" not in source and not os.path.exists(source):  # noqa: PTH110
-            raise InferqError(
-                "bad_input", f"{redact(source) or 'An empty name'} is neither a URL nor a file or folder."
-            )
+        if _is_path(source) and not os.path.exists(source):  # noqa: PTH110
+            raise InferqError("bad_input", no_such_source(source))
     rules = [*(allow_fetch or ()), *_named(sources)]
     if single:
         return common.run(_one(sources[0], Path(out), model, embedding_output, rules, as_json))
@@ -137,12 +144,17 @@ def embed(
     raise typer.Exit(common.run(bulk()))
 
 
+def _is_path(source: str) -> bool:
+    return source != "-" and "://" not in source and not is_data_uri(source)
+
+
 def _named(sources: list[str]) -> list[str]:
     """Fetch rules for what the command line names. A manifest in S3 stands for the folder that it lies in."""
 
-    local = [Path(each) for each in sources if "://" not in each and each != "-"]
-    # Single files are staged in packs instead: a shell pattern may name more of them than a variable can hold.
-    rules = [file_rule(path) for path in local if path.is_dir()]
+    local = [Path(each) for each in sources if _is_path(each)]
+    # Other files are staged in packs: a shell pattern may name more of them than a variable can hold.
+    tars = [path for path in local if path.suffix.lower() == ".tar"][:_MOST_TARS]
+    rules = [file_rule(path) for path in (*filter(Path.is_dir, local), *tars)]
     for source in sources:
         if source.startswith("s3://"):
             folder, _, name = source.rpartition("/")
@@ -155,15 +167,12 @@ async def _one(source: str, out: Path, model: str | None, output: str | None, ru
     from inferq_ops.cli import connection
 
     path = path_of(source) if source.startswith("file://") else Path(source)
-    if (
-        source == "-"
-        or path.is_dir()
-        or path.suffix.lower() in (".txt", ".csv", ".tsv", ".jsonl", ".parquet", ".gz", ".tar")
-    ):
+    many = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".parquet", ".gz", ".tar", ".zip")
+    if not is_data_uri(source) and (source == "-" or path.is_dir() or path.suffix.lower() in many):
         raise typer.BadParameter(f"{printable(str(out))} can hold one image. For many, name a folder as the output.")
     async with connection.connected(workers=True, allow_fetch=rules) as q:
         spec = await connection.ensure_model(q, model)
-        job = await q.embed(source if source.lower().startswith(_URLS) else path, model=spec.ref, output=output)
+        job = await q.embed(source if is_remote(source) else path, model=spec.ref, output=output)
         vector = await job.result()
     try:
         write_whole(out, to_npy(vector))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from inferq.host.home import write_whole
+from inferq.locations import is_remote
 from inferq_ops.cli import common
 from inferq_ops.cli.options import Json, read_tensors
 
@@ -32,7 +33,7 @@ def infer(
     from inferq_ops.cli import connection
 
     first, rules = inputs[0], [*(allow_fetch or ()), *(each for each in inputs if each.startswith("s3://"))]
-    is_url = first.lower().startswith(("http://", "https://", "s3://"))
+    is_url = is_remote(first)
     is_image = not inputs[1:] and (is_url or (os.path.isfile(first) and not first.endswith((".npy", ".npz"))))  # noqa: PTH113
     arrays, image = (None, first if is_url else Path(first)) if is_image else (read_tensors(inputs), None)
 

@@ -18,6 +18,7 @@ from inferq_ops.cli.run_summary import duration, rate
 
 _LINE_SECONDS = 5
 _WINDOW_SECONDS = 60
+_STALL_SECONDS = 2
 _CHECK_SECONDS = 5
 _REPEAT_SECONDS = 60
 
@@ -39,14 +40,24 @@ class Pace:
         if len(marks) < 2:
             return None
         (start, before), last = marks[0], marks[-1][0]
-        usual_gap = (last - start) / (len(marks) - 1)
-        return (done - before) / max(1e-6, max(last, now - 2 * usual_gap) - start)
+        return (done - before) / max(1e-6, max(last, now - 2 * self._usual_gap) - start)
+
+    @property
+    def _usual_gap(self) -> float:
+        return (self._marks[-1][0] - self._marks[0][0]) / max(1, len(self._marks) - 1)
+
+    def stalled_for(self, now: float) -> float | None:
+        """The time since the last row, if that is much longer than usual."""
+        quiet = now - self._marks[-1][0] if len(self._marks) > 1 else 0
+        return quiet if quiet and quiet > max(_STALL_SECONDS, 3 * self._usual_gap) else None
 
 
-def describe(progress: Progress, per_second: float | None) -> str:
+def describe(progress: Progress, per_second: float | None, stalled: float | None = None) -> str:
     done = progress.done + progress.saved
     words = [f"{done:,} of {progress.rows:,}{'' if progress.planned else '+'}"]
-    if per_second:
+    if stalled and (done < progress.rows or not progress.planned):
+        words.append(f"none finished for {duration(stalled)}")
+    elif per_second:
         words.append(rate(per_second))
         if progress.planned and done < progress.rows:
             words.append(f"{duration(max(1, (progress.rows - done) / per_second))} left")
@@ -60,7 +71,8 @@ async def show(deployment: Deployment, run: str, console: Console) -> None:
         while True:
             with contextlib.suppress(InferqError):
                 progress, now = await deployment.runs.progress(run), time.monotonic()
-                draw(progress, describe(progress, pace.note(now, progress.done + progress.saved)))
+                per_second = pace.note(now, progress.done + progress.saved)
+                draw(progress, describe(progress, per_second, pace.stalled_for(now)))
                 if now - checked > _CHECK_SECONDS and now - said > _REPEAT_SECONDS and progress.state == "running":
                     checked, workers = now, await deployment.leases.workers()
                     if note := (workers and unserved(progress.pool, workers)) or progress.note:

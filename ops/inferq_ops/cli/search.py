@@ -30,8 +30,8 @@ def search(
     """Find the rows of a run that are nearest to a picture or to words."""
 
     async def call(q: "AsyncClient") -> "list[Match]":
+        from inferq.locations import has_image_name, is_url
         from inferq.runs import search
-        from inferq.runs.input.rows import has_image_name, is_url
         from inferq.runs.output.folder import locate, open_folder
         from inferq_ops.cli.connection import ensure_model
 

@@ -6,7 +6,7 @@ from html import escape
 
 from inferq.display import printable, redact
 from inferq.errors import InferqError
-from inferq.runs.input.rows import is_url
+from inferq.locations import is_url
 from inferq.runs.output.state import RunFile
 from inferq.runs.search import Match
 from inferq_ops.cli.run_summary import counted, duration, limit_of, rate

@@ -19,8 +19,8 @@ CLIENT_PATIENCE = 20.0
 class Progress:
     """Where a run stands. `rows` grows until `planned`; `resumed` rows were finished by earlier attempts.
 
-    `saved` rows are finished too, but not yet `done`: their parts wait for a few slow ones. `note` says why
-    some of the run waits.
+    `failed` counts rows as they fail. `saved` rows are embedded, but not yet `done`: their parts wait for a few slow
+    ones. `note` says why some of the run waits.
     """
 
     id: str
@@ -50,6 +50,10 @@ class Progress:
 
     def as_json(self) -> dict[str, Any]:
         return {**vars(self), "error": self.error and {"code": self.error.code, "message": self.error.message}}
+
+
+def _by_part(fields: dict[str, Any], prefix: str) -> dict[str, int]:
+    return {name.removeprefix(prefix): int(value) for name, value in fields.items() if name.startswith(prefix)}
 
 
 class RunStore:
@@ -101,12 +105,14 @@ class RunStore:
             raise InferqError("unknown_job", f"There is no run {printable(run, 80)}. Its record may have expired.")
         fields: dict[str, Any] = {name.decode(): value.decode() for name, value in found.items()}
         note = await self._redis.do("GET", keys.RUN_NOTE + fields["attempt"]) if fields["state"] == "running" else None
+        failing = _by_part(fields, "failing:") if fields["state"] == "running" else {}
+        fields["failed"] = int(fields.get("failed", 0)) + sum(failing.values())
         return Progress(
             note=note and note.decode(),
             id=run,
             subfolders=tuple(fields.get("subfolders", "").split()),
             planned="planned" in fields,
-            saved=sum(int(value) for name, value in fields.items() if name.startswith("saved:")),
+            saved=sum(max(0, rows - failing.get(part, 0)) for part, rows in _by_part(fields, "saved:").items()),
             started_at=float(fields["started_at"]),
             finished_at=float(fields.get("finished_at", 0)) or None,
             error=InferqError(fields["code"], fields["message"]) if "code" in fields else None,

@@ -4,7 +4,7 @@ import asyncio
 import importlib
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from inferq.concurrency.portal import blocking
 from inferq.deployment import Connect
@@ -17,7 +17,14 @@ if TYPE_CHECKING:
     from inferq.runs.driver import RunDriver
     from inferq.runs.resume import Resolve
 
+
+class Table(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
 Source = str | os.PathLike[str]
+Sources = Source | Table | Iterable[Any]
+"""One source, several, or rows."""
 
 
 class AsyncRun:
@@ -83,7 +90,7 @@ class Run:
 
 async def begin(
     connect: Connect,
-    sources: Source | Iterable[Source],
+    sources: Sources,
     out: Source,
     options: Options,
     *,
@@ -91,14 +98,11 @@ async def begin(
     resolve: "Resolve | None" = None,
 ) -> AsyncRun:
     """Checks the call and opens the run. Nothing is queued until its `queue` or `wait`, which must follow at once."""
-    given = [sources] if isinstance(sources, str | os.PathLike) else await asyncio.to_thread(list, sources)
-    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
-        raise InferqError("bad_input", "A run needs one or more sources, each a URL or a path.")
     if not read_local and not os.fspath(out).startswith("s3://"):
         raise InferqError("forbidden", "The output must be an s3:// prefix.")
-    names, deployment = [os.fspath(each) for each in given], connect()
+    deployment = connect()
     begin = (await _machinery()).begin
-    driver = await begin(deployment, names, locate(out), read_local, options, resolve or deployment.model)
+    driver = await begin(deployment, sources, locate(out), read_local, options, resolve or deployment.model)
     return AsyncRun(connect, driver.run, driver)
 
 

@@ -13,6 +13,7 @@ from inferq.errors import InferqError
 from inferq.jobstore.runs import Progress, RunState
 from inferq.runs import resume
 from inferq.runs.attempt import Attempt, AttemptEnded
+from inferq.runs.input.given import sources_of
 from inferq.runs.input.s3_reader import S3Reader
 from inferq.runs.input.sources import Sources
 from inferq.runs.options import Options, places
@@ -57,7 +58,7 @@ class RunDriver:
     async def begin(
         cls,
         deployment: Deployment,
-        names: Sequence[str],
+        given: object,
         out: str,
         read_local: bool,
         options: Options,
@@ -67,7 +68,8 @@ class RunDriver:
         for home in homes:
             options = resume.inherited(options, await resume.binding_run(home))
         options.check()
-        sources = Sources(names, options, out, deployment.settings, S3Reader(deployment.storage), read_local)
+        names = await asyncio.to_thread(sources_of, given, deployment.settings.max_image_bytes)
+        sources = Sources(names, options, out, deployment.settings, S3Reader(deployment.source_stores), read_local)
         await asyncio.to_thread(sources.check)
         driver = cls(deployment, out, homes, "", Call(sources, options, resolve))
         try:

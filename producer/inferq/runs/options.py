@@ -11,6 +11,7 @@ from inferq.submission import texts
 class Options(Frozen):
     model: str | list[str] | None = None
     column: str | None = None
+    encoding: str | None = None
     text_column: str | None = None
     prompt: str | None = None
     per_image: bool = False
@@ -54,6 +55,10 @@ class Options(Frozen):
         }
         for message in filter(faults.get, faults):
             raise InferqError("bad_input", message)
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise InferqError("bad_input", "--encoding takes a name such as cp1252, shift_jis or utf-16.") from None
         texts.check(self.prompt or "", "The prompt")
 
 

@@ -14,6 +14,16 @@ from inferq.runs.output.parts import Previous, ShardInput, StagedRow
 from inferq.runs.sharding import Shard
 
 
+def content(entry: InputRow) -> bytes:
+    """Of a row that has no location."""
+    if entry.path is None:
+        return entry.data or b""
+    with entry.path.open("rb") as file:
+        if entry.offset is None:
+            return file.read()
+        return os.pread(file.fileno(), entry.size, entry.offset)
+
+
 def pack(
     shard: Shard, previous: Sequence[Sequence[Previous | None]], policy: Policy, max_bytes: int, file: IO[bytes]
 ) -> ShardInput:
@@ -29,18 +39,19 @@ def pack(
         return (real := policy.allowed_file(path)) and Path(real).as_uri()
 
     def task(entry: InputRow, *before: Previous | None) -> StagedRow:
-        source, data = entry.source, entry.data
+        source = entry.source
         if entry.problem:
             return StagedRow(source, entry.size, code=entry.problem[0], message=entry.problem[1])
         if entry.location or entry.is_text or all(each and each.is_current for each in before):
             return StagedRow(source, entry.size, entry.location)
         if entry.path and (uri := in_place(entry.path)):
-            return StagedRow(source, entry.size, uri)
+            span = () if entry.offset is None else (entry.offset, entry.size)
+            return StagedRow(source, entry.size, uri, *span)
         if entry.size > max_bytes:
             cause = f"{redact(source)} has {size(entry.size)}, and the limit for an image is {size(max_bytes)}."
             return StagedRow(source, entry.size, code="too_large", message=cause)
         try:
-            data = entry.path.read_bytes() if entry.path else data or b""
+            data = content(entry)
         except OSError as error:
             cause = f"{redact(source)} cannot be read: {error.strerror}."
             return StagedRow(source, entry.size, code="fetch_failed", message=cause)

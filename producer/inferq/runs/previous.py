@@ -59,12 +59,10 @@ class PreviousRows:
 
     def _add(self, results: Sequence[Embedded], metadata: pa.Table) -> None:
         count, sources = len(results), metadata["source"].to_pylist()
-        named = keys.cells(metadata, self._run.key_column or keys.SOURCE, count)
+        named = keys.of_rows(metadata, self._run.key_column or keys.SOURCE, count)
         boxes = map(_box_or_none, keys.cells(metadata, self._before.box_column or "", count))
         records = map(msgpack.Packer().pack, zip(sources, boxes, results, strict=True))
-        rows = list(
-            zip(map(keys.as_key, named), _digests(sources, metadata), map(self._place, sources), records, strict=True)
-        )
+        rows = list(zip(named, _digests(sources, metadata), map(self._place, sources), records, strict=True))
         with self._lock, temporary.indexing():
             self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
             self._matched += bytes(count)

@@ -12,15 +12,16 @@ import numpy as np
 from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.jobs import AsyncJob
+from inferq.locations import is_data_uri, is_url
 from inferq.runs.input import keys
-from inferq.runs.input.rows import is_url, python_values
+from inferq.runs.input.rows import python_values
 from inferq.runs.output import inventory, part_content, part_files
 from inferq.runs.output.folder import Folder
 from inferq.runs.output.generations import Replaced, Snapshot
 from inferq.runs.output.state import RunFile
 from inferq.runs.resume import Resolve
 from inferq.specs import ModelSpec
-from inferq.submission.submit import Image
+from inferq.submission.images import Image
 from inferq.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ async def search(q: Embedder, home: Folder, query: Image, k: int, prompt: str | 
 
 
 async def _embed(q: Embedder, spec: ModelSpec, run: RunFile, query: Image, prompt: str | None) -> Array:
-    if not isinstance(query, str) or (is_url(query) and spec.image):
+    if not isinstance(query, str) or ((is_url(query) or is_data_uri(query)) and spec.image):
         job = await q.embed(query, spec.ref, output=run.output if run.prompt is None else None, store=False)
     elif spec.text or spec.tower:
         text = spec.text_half().text
@@ -152,16 +153,18 @@ async def matches(folder: Folder, run: RunFile, chosen: list[list[Place]]) -> li
     places: dict[int, list[int]] = {}
     for _, part, at in (each for line in chosen for each in line):
         places.setdefault(part, []).append(at)
-    rows: dict[tuple[int, int], dict[str, Any]] = {}
+    rows: dict[tuple[int, int], tuple[str, dict[str, Any]]] = {}
     for part, wanted in places.items():
         if (metadata := await part_files.read_metadata(folder, part)) is None or max(wanted) >= len(metadata):
             raise part_files.incomplete(folder, f"the metadata of part {part} is missing or damaged")
-        columns = {name: python_values(metadata[name].take(wanted)) for name in metadata.column_names}
-        rows |= {(part, at): {name: each[index] for name, each in columns.items()} for index, at in enumerate(wanted)}
+        chosen_rows = metadata.take(wanted)
+        columns = {name: python_values(chosen_rows[name]) for name in metadata.column_names}
+        named = keys.of_rows(chosen_rows, run.key_column or keys.SOURCE, len(wanted))
+        for index, (at, key) in enumerate(zip(wanted, named, strict=True)):
+            rows[part, at] = key, {name: each[index] for name, each in columns.items()}
 
     def match(cosine: float, part: int, at: int) -> Match:
-        row = rows[part, at]
-        key = keys.as_key(row.get(run.key_column or keys.SOURCE))
+        key, row = rows[part, at]
         return Match(min(cosine, 1.0), key, row["source"], row["row"], row)
 
     return [[match(*each) for each in line] for line in chosen]

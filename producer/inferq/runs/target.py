@@ -172,6 +172,7 @@ class Target:
             self._previous = None
             if run.update and not run.update.allow_shrink:
                 removed.check_shrink(absent - run.update.moved, previous.keys)
+                removed.check_whole(absent - run.update.moved, sources.damage)
         self.run = run
         await write_run(self.folder, run)
 

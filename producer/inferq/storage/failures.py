@@ -30,7 +30,7 @@ class NoAccess(InferqError):
     """This process cannot use the deployment's own bucket, whatever it asks for."""
 
 
-def failure(uri: str, status: int | None, code: str, cause: str, own_bucket: str) -> InferqError:
+def failure(uri: str, status: int | None, code: str, cause: str, own_bucket: str | None) -> InferqError:
     """The error for a request that got this HTTP status, or none, and this error code from S3."""
     shown = printable(uri, 300)
     if status is None or status >= 500 or status in (408, 429) or code in _PASSING_CODES:

@@ -16,14 +16,15 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
+from urllib.parse import urlsplit
 
 from obstore import exceptions
 from obstore.store import S3Store
 
-from inferq.settings import Settings
+from inferq.settings import Settings, SourceStore
 from inferq.storage.failures import missing, superseded
 from inferq.storage.layout import split_uri
-from inferq.storage.s3 import ABSENT, STAMP, Storage, Stored
+from inferq.storage.s3 import ABSENT, STAMP, Storage, Stored, is_loopback
 
 T = TypeVar("T")
 
@@ -46,8 +47,8 @@ class _Bucket:
 
 
 class FastStorage(Storage):
-    def __init__(self, settings: Settings, patience: float) -> None:
-        super().__init__(settings, patience)
+    def __init__(self, settings: Settings, patience: float, other: SourceStore | None = None) -> None:
+        super().__init__(settings, patience, other)
         self._buckets: dict[str, _Bucket] = {}
         self._opening = asyncio.Lock()
         self._slots = asyncio.Semaphore(_REQUESTS)
@@ -118,13 +119,17 @@ class FastStorage(Storage):
     def _store(self, bucket: str) -> S3Store:
         """Takes from boto3 whatever the settings leave open, so that both reach the same store in the same way."""
         settings = self.settings
-        endpoint = settings.s3_endpoint or self.client(None).meta.endpoint_url
+        endpoint = self.endpoint or self.client(None).meta.endpoint_url
         client: Any = {"allow_http": True, "connect_timeout": "4s", "read_timeout": "20s", "timeout": "1h"}
         if endpoint.startswith("https://") and (authorities := self.ca_bundle()):
             client["root_certificate"] = Path(authorities).read_bytes()
+        if is_loopback(endpoint):  # Naming a proxy is the one way to turn off those of the environment.
+            client |= {"proxy_url": endpoint, "proxy_excludes": urlsplit(endpoint).hostname}
         # obstore reads AWS_ENDPOINT_URL_S3 for itself, and prefers it to a plain endpoint.
         options: dict[str, Any] = {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
-        if settings.aws_access_key_id and settings.aws_secret_access_key and settings.aws_region:
+        if self.other and self.other.is_public:
+            options |= {"skip_signature": True, "region": self.client(self.endpoint).meta.region_name}
+        elif not self.other and settings.aws_access_key_id and settings.aws_secret_access_key and settings.aws_region:
             options |= {
                 "access_key_id": settings.aws_access_key_id,
                 "secret_access_key": settings.aws_secret_access_key,

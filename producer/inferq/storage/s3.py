@@ -8,9 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
 
 from inferq.concurrency.backoff import Backoff
-from inferq.settings import Settings
+from inferq.display import redact
+from inferq.errors import InferqError
+from inferq.settings import Settings, SourceStore
 from inferq.storage.failures import Missing, Superseded, failure
 from inferq.storage.layout import split_uri
 
@@ -36,10 +39,16 @@ class Stored:
 
 
 class Storage:
-    """Objects by their `s3://` URI. While S3 is unavailable, each call is retried for `patience` seconds."""
+    """Objects by their `s3://` URI. While S3 is unavailable, each call is retried for `patience` seconds.
 
-    def __init__(self, settings: Settings, patience: float) -> None:
+    It is the deployment's store or, given `other`, that one, which never sees the deployment's credentials.
+    """
+
+    def __init__(self, settings: Settings, patience: float, other: SourceStore | None = None) -> None:
         self.settings = settings
+        self.patience = patience
+        self.other = other
+        self.endpoint = other.endpoint if other else settings.s3_endpoint
         self._backoff = Backoff(0.02, 2, seconds=patience)
         self._threads = ThreadPoolExecutor(_THREADS, "s3")
         self._lock = threading.RLock()
@@ -189,14 +198,31 @@ class Storage:
             if self._session is None:
                 import boto3
 
-                settings = self.settings
-                self._session = boto3.Session(
-                    settings.aws_access_key_id,
-                    settings.aws_secret_access_key,
-                    settings.aws_session_token,
-                    settings.aws_region,
+                own, other = self.settings, self.other
+                self._session = (
+                    boto3.Session(
+                        other.access_key_id,
+                        other.secret_access_key,
+                        other.session_token,
+                        other.region,
+                        profile_name=other.profile,
+                    )
+                    if other
+                    else boto3.Session(
+                        own.aws_access_key_id, own.aws_secret_access_key, own.aws_session_token, own.aws_region
+                    )
                 )
             return self._session
+
+    @property
+    def place(self) -> str:
+        """For messages."""
+        known = self._clients.get(self.endpoint)
+        address = redact(self.endpoint or (known.meta.endpoint_url if known else "AWS"))
+        if self.other is None:
+            return address
+        login = f"the profile {self.other.profile}" if self.other.profile else "its own keys"
+        return f"{address}, with {'no credentials' if self.other.is_public else login}"
 
     def ca_bundle(self) -> str | None:
         """The file of the authorities that the store's certificate may come from, if not the usual ones."""
@@ -206,10 +232,12 @@ class Storage:
     def client(self, endpoint: str | None) -> "S3Client":
         with self._lock:
             if endpoint not in self._clients:
+                from botocore import UNSIGNED
                 from botocore.config import Config
 
                 config = Config(
-                    signature_version="s3v4",
+                    signature_version=UNSIGNED if self.other and self.other.is_public else "s3v4",
+                    proxies={} if is_loopback(endpoint) else None,
                     s3={"addressing_style": "path" if endpoint else "auto"},
                     request_checksum_calculation="when_required",
                     response_checksum_validation="when_required",
@@ -231,23 +259,38 @@ class Storage:
 
             bucket, key = split_uri(uri)
             try:
-                return action(self.client(self.settings.s3_endpoint), {"Bucket": bucket, "Key": key})
-            except (exceptions.NoCredentialsError, exceptions.ProfileNotFound) as error:
-                raise failure(uri, 401, "", str(error), self.settings.bucket) from None
+                return action(self.client(self.endpoint), {"Bucket": bucket, "Key": key})
+            except (
+                exceptions.NoCredentialsError,
+                exceptions.PartialCredentialsError,
+                exceptions.ProfileNotFound,
+            ) as error:
+                raise self._failure(uri, 401, "", error) from None
             except exceptions.ParamValidationError as error:
-                raise failure(uri, 400, "", str(error), self.settings.bucket) from None
+                raise self._failure(uri, 400, "", error) from None
             except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, HTTPError) as error:
                 answer = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
                 status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
                 code = answer.get("Error", {}).get("Code", "")
-                raise failure(uri, status, code, str(error), self.settings.bucket) from None
+                raise self._failure(uri, status, code, error) from None
 
         return await self._backoff.retry(lambda: asyncio.get_running_loop().run_in_executor(self._threads, attempt))
+
+    def _failure(self, uri: str, status: int | None, code: str, error: Exception) -> InferqError:
+        if self.other:
+            return failure(uri, status, code, f"{error} (asked at {self.place})", own_bucket=None)
+        return failure(uri, status, code, str(error), self.settings.bucket)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for client in self._clients.values():
             client.close()
+
+
+def is_loopback(endpoint: str | None) -> bool:
+    """No proxy can reach such a store, so HTTP_PROXY and its kin must not apply."""
+    host = urlsplit(endpoint or "").hostname or ""
+    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def _objects(prefix: str, page: Any) -> list[Stored]:

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import itertools
 import os
-import re
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,19 +13,19 @@ from numpy.typing import ArrayLike
 
 from inferq import messages, tensors
 from inferq.deployment import Deployment
-from inferq.display import printable, redact, size, storable
+from inferq.display import redact, size, storable
 from inferq.errors import InferqError, JobFailed
 from inferq.jobstore.submitter import JOBS_PER_CALL, NewJob, Route
+from inferq.locations import data_of, is_data_uri
 from inferq.messages import INLINE_INPUT_BYTES, INLINE_UNSTORED_BYTES, EmbedRequest, InferRequest
 from inferq.specs import DEFAULT_MODEL, ModelSpec
 from inferq.storage.layout import file_name
+from inferq.submission.images import Image, check_image, file_of, is_one, read
 
 T = TypeVar("T")
-Image = str | bytes | bytearray | memoryview | os.PathLike[str]
 Inputs = Mapping[str, ArrayLike]
 
 STAGING_SECONDS = 6 * 3600
-_URL = re.compile(r"\s*(https?|s3|file)://", re.IGNORECASE)
 _LONGEST_URL = 16_384
 _FILES_AT_ONCE = 32
 _UNSENT_BYTES = 2 << 20
@@ -73,12 +72,6 @@ async def with_cached_spec(
     return await attempt(None)
 
 
-def check_image(image: Image) -> None:
-    if isinstance(image, str) and not _URL.match(image):
-        # Reading it as a path would hand the app's files to whoever supplies the text.
-        raise InferqError("bad_input", f"{redact(image)!r} is not an http(s) or s3 URL. For a file, pass a Path.")
-
-
 async def find_route(
     deployment: Deployment, kind: messages.Kind, ref: str, cached_spec: ModelSpec | None
 ) -> tuple[ModelSpec | None, Route]:
@@ -103,7 +96,7 @@ async def embed_jobs(
     idempotency_key: str | None = None,
     cached_spec: ModelSpec | None = None,
 ) -> AsyncIterator[list[NewJob]]:
-    if isinstance(images, str | bytes | os.PathLike) or isinstance(keys, str):
+    if is_one(images) or isinstance(keys, str):
         raise InferqError("bad_input", "embed_many takes a list of images, and of keys. For one image, call embed.")
     ref = model or DEFAULT_MODEL
     spec, route = await find_route(deployment, "embed", ref, cached_spec)
@@ -134,8 +127,8 @@ async def _image_fields(
     deployment: Deployment, job_id: str, image: Image, inline: int
 ) -> tuple[str | None, dict[str, Any]]:
     """The job's source, and the fields of an EmbedRequest that say where the image is."""
-    if isinstance(image, str):
-        if len(url := storable(image.strip())) > _LONGEST_URL:
+    if isinstance(image, str) and not is_data_uri(image := image.strip()):
+        if len(url := storable(image)) > _LONGEST_URL:
             raise InferqError("too_large", f"{redact(url)} is longer than {_LONGEST_URL:,} characters.")
         return redact(url), {"url": url}
     source, data = await _image_bytes(image, deployment.settings.max_image_bytes)
@@ -214,27 +207,11 @@ async def infer_jobs(
 
 
 async def _image_bytes(image: object, limit: int) -> tuple[str | None, bytes]:
-    def check(what: str, count: int) -> None:
-        if count > limit:
-            raise InferqError("too_large", f"{what} is over the limit of {size(limit)} (INFERQ_MAX_IMAGE_BYTES).")
-
-    def read(path: Path) -> tuple[str, bytes]:
-        name = printable(str(path), 300)
-        try:
-            check(name, path.stat().st_size)
-            with path.open("rb") as file:
-                data = file.read() if path.is_file() else file.read(limit + 1)
-        except OSError as error:
-            raise InferqError("bad_input", f"{name} cannot be read: {error.strerror}.") from None
-        check(name, len(data))
-        return name, data
-
     if isinstance(image, os.PathLike):
-        return await asyncio.to_thread(read, Path(image))
-    if not isinstance(image, bytes | bytearray | memoryview):
-        raise InferqError("bad_input", f"An image is a URL, a Path or a file's bytes; given: {type(image).__name__}.")
-    check("The image", len(image))
-    return None, bytes(image)
+        return await asyncio.to_thread(read, Path(image), limit)
+    if isinstance(image, bytes):
+        return None, file_of(image, limit)
+    return None, await asyncio.to_thread(lambda: file_of(data_of(image) if isinstance(image, str) else image, limit))
 
 
 async def _stage(deployment: Deployment, job_id: str, data: bytes) -> str:

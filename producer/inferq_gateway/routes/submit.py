@@ -14,6 +14,7 @@ from inferq import tensors
 from inferq.jobstore.submitter import NewJob
 from inferq.records import Record, State
 from inferq.submission import callbacks, submit
+from inferq.submission.images import check_image
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
 from inferq_gateway.kserve import codec
@@ -130,7 +131,7 @@ async def embed(
 
 
 async def _new_jobs(service: Service, image: str | bytes, options: EmbedOptions, key: str | None) -> list[NewJob]:
-    submit.check_image(image)
+    check_image(image)
     template = submit.embed_template(output=options.output, reuse=options.reuse, store=options.store)
     chunks = submit.embed_jobs(service.deployment, [image], [options.key], options.model, template, key)
     chunks = callbacks.attached(service.deployment, chunks, options.callback_url)

@@ -4,31 +4,39 @@ import asyncio
 import errno
 import hashlib
 import os
+import re
 import socket
 import ssl
 import time
 from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
-from aiohttp.abc import AbstractResolver
+from aiohttp.http_exceptions import ContentEncodingError
 from yarl import URL
 
 from inferq.concurrency.backoff import Backoff
 from inferq.display import printable, redact, size
 from inferq.errors import InferqError, WorkerFault
-from inferq.policy import Policy
 from inferq.settings import Settings
+from inferq_worker.fetching.connections import Connections, NotPublic, Unchecked
+from inferq_worker.fetching.headers import Cookies, HostHeaders, opts_out
 from inferq_worker.work.errors import OriginFault
 
-_HEADERS = {"User-Agent": "inferq", "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
-_REDIRECTS = (301, 302, 303, 307, 308)
+_ROBOTS = "X-Robots-Tag"
+_LOGIN = " Has its signature expired, or does it need a login (INFERQ_FETCH_HEADERS)"
+_HINTS = {
+    401: f"{_LOGIN}?",
+    403: f"{_LOGIN} or a contact in INFERQ_USER_AGENT?",
+    407: " Give the proxy's user and password in INFERQ_FETCH_PROXY.",
+}
+_NOT_UTF8 = re.compile(r"[\udc80-\udcff]")
+_REDIRECTS = (300, 301, 302, 303, 307, 308)
 _AS_IS = "".join(map(chr, range(0x21, 0x7F)))
 OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 """These come from the worker's own limits, whatever it was reading."""
-_DENIED = "inferq: not a public address"
 
 
 class Version(NamedTuple):
@@ -91,37 +99,17 @@ def as_given(text: str) -> URL:
     raise InferqError("bad_input", f"{redact(text)!r} is not a valid http(s) or s3 URL.")
 
 
+def shown(url: str) -> str:
+    """Its name in messages. A URL with `&amp;` is sent as it is, since many work all the same."""
+    return redact(url) + " (with &amp; where & was meant, as in HTML?)" * ("&amp;" in url)
+
+
 class Downloader:
-    def __init__(self, settings: Settings, policy: Policy, resolver: AbstractResolver | None = None) -> None:
+    def __init__(self, settings: Settings, connections: Connections) -> None:
         self._settings = settings
-        self._policy = policy
-        self._resolver = resolver
+        self._connections = connections
+        self._host_headers = HostHeaders(settings)
         self._backoff = Backoff(0.25, factor=3, tries=settings.download_tries, seconds=settings.download_seconds)
-        self._sessions: dict[bool, aiohttp.ClientSession] = {}
-
-    def session_for(self, url: URL) -> aiohttp.ClientSession:
-        """A session that checks each address as it connects, unless the host is allowed by name."""
-        trusted = self._policy.allows_host(url.raw_host or "", url.port or 0)
-        if trusted not in self._sessions:
-            connector = aiohttp.TCPConnector(
-                limit=0, resolver=self._resolver, socket_factory=None if trusted else self._guarded_socket
-            )
-            self._sessions[trusted] = aiohttp.ClientSession(
-                connector=connector,
-                headers=_HEADERS,
-                cookie_jar=aiohttp.DummyCookieJar(),
-                timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-                read_bufsize=1 << 18,
-                max_line_size=1 << 16,
-                max_field_size=1 << 16,
-            )
-        return self._sessions[trusted]
-
-    def _guarded_socket(self, info: Any) -> socket.socket:
-        family, kind, protocol, _, address = info
-        if not self._policy.allows_address(address[0], address[1]):
-            raise OSError(errno.EACCES, _DENIED)
-        return socket.socket(family, kind, protocol)
 
     async def download(
         self, url: URL, name: str, sink: Sink, on_fault: Callable[[OriginFault], None], unless: str = ""
@@ -149,31 +137,53 @@ class Downloader:
             raise late from None
 
     async def _follow(self, url: URL, name: str, sink: Sink, unless: str) -> Version:
-        shown, moved_to = name, None
+        hop, moved_to, cookies, after_tls = name, None, Cookies(), False
         for _ in range(self._settings.download_redirects + 1):
-            condition = _condition(url, unless) if unless else None
+            headers = self._host_headers.of(url, after_tls=after_tls)
+            cookies.add_to(headers, url)
+            headers.update(condition := _condition(url, unless) if unless else {})
             try:
-                async with self.session_for(url).get(url, allow_redirects=False, headers=condition) as response:
-                    location = response.headers.get("Location")
-                    if condition and response.status == 304:
-                        return Version(unless, moved_to, is_unchanged=True)
-                    if response.status not in _REDIRECTS or not location:
-                        await self._read(response, shown, sink)
-                        return Version(_validator_of(url, response.headers), moved_to)
+                response = await self._get(url, headers, hop, sink, is_conditional=bool(condition))
             except (aiohttp.ClientError, OSError, ValueError) as error:
-                raise explain(error, url, shown) from None
+                raise explain(error, url, hop) from None
+            if response.status == 304:
+                return Version(unless, moved_to, is_unchanged=True)
+            if response.status not in _REDIRECTS:
+                return Version(_validator_of(url, response.headers), moved_to)
+            cookies.keep(response, url)
+            location, after_tls = response.headers["Location"], after_tls or url.scheme == "https"
             try:
-                url = as_given(urljoin(str(url), location.encode(errors="surrogateescape").decode(errors="replace")))
+                url = as_given(urljoin(str(url), _escaped(location)))
             except (InferqError, ValueError):
                 raise denied(name, f"it redirects to {redact(location)}, which is not an http(s) URL") from None
-            shown = f"{name}, redirected to {redact(str(url))},"
+            hop = f"{name}, redirected to {redact(str(url))},"
             moved_to = str(url.with_user(None)).partition("?")[0]  # Its query may be a signature.
         raise InferqError("fetch_failed", f"{name} redirects more than {self._settings.download_redirects} times.")
 
+    async def _get(
+        self, url: URL, headers: Mapping[str, str], name: str, sink: Sink, *, is_conditional: bool, unpack: bool = True
+    ) -> aiohttp.ClientResponse:
+        """Fills `sink`, unless the answer is a redirect or "not modified"."""
+        target, settings = url.with_user(None) if "Authorization" in headers else url, self._settings
+        try:
+            async with self._connections.request("GET", target, headers, auto_decompress=unpack) as response:
+                if response.status in _REDIRECTS and response.headers.get("Location"):
+                    return response
+                if settings.fetch_skip_noai and opts_out(response.headers.getall(_ROBOTS, ()), settings.user_agent):
+                    raise InferqError("fetch_denied", f"{name} is marked {_ROBOTS}: noai (INFERQ_FETCH_SKIP_NOAI).")
+                if not (is_conditional and response.status == 304):
+                    await self._read(response, name, sink)
+                return response
+        except aiohttp.ClientError as error:
+            if not (unpack and _is_about_encoding(error)) or sink.size:
+                raise
+        # Objects are often stored with a Content-Encoding that they do not have.
+        return await self._get(url, headers, name, sink, is_conditional=is_conditional, unpack=False)
+
     async def _read(self, response: aiohttp.ClientResponse, name: str, sink: Sink) -> None:
         status, limit = response.status, self._settings.max_image_bytes
-        if status not in (200, 203):
-            hint = " Does it need a login, or has its signature expired?" if status in (401, 403) else ""
+        if status not in (200, 203) and not (status == 206 and _is_whole(response.headers.get("Content-Range", ""))):
+            hint = _HINTS.get(status, "")
             message = f"{name} answered {status} {printable(response.reason or '', 60)}".rstrip() + f".{hint}"
             if not may_pass(status):
                 raise InferqError("fetch_failed", message)
@@ -187,15 +197,42 @@ class Downloader:
                 raise too_large(name, limit)
             sink.write(chunk)
 
-    async def close(self) -> None:
-        for session in self._sessions.values():
-            await session.close()
+
+def _escaped(location: str) -> str:
+    """Bytes that are not UTF-8 go back as they came. Browsers take a backslash in a path for a slash."""
+    path, mark, query = _NOT_UTF8.sub(lambda found: quote(found[0], errors="surrogateescape"), location).partition("?")
+    return path.replace("\\", "/") + mark + query
+
+
+def _is_whole(content_range: str) -> bool:
+    found = re.fullmatch(r"bytes 0-(\d{1,15})/(\d{1,15})", content_range)
+    return bool(found and int(found[1]) + 1 == int(found[2]))
+
+
+def _is_about_encoding(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, ContentEncodingError) or _is_about_encoding(error.__cause__))
 
 
 def explain(error: Exception, url: URL, name: str) -> InferqError:
     """aiohttp's own messages may quote the whole URL, secrets included, so none is passed on."""
     if isinstance(error, OSError) and error.errno in OWN_ERRORS:
         return WorkerFault(f"The worker cannot open a connection: {os.strerror(error.errno or 0)}.")
+    if isinstance(error, OSError) and error.errno == errno.EACCES and NotPublic.TEXT in str(error):
+        return denied(name, f"{url.raw_host} is not a public address")
+    if isinstance(error, Unchecked):
+        kind = OriginFault if error.errno == socket.EAI_AGAIN else InferqError
+        return kind(
+            "fetch_failed",
+            f"{name} names a host that the worker cannot look up, and so cannot check. If only the proxy can, add the "
+            "host to INFERQ_FETCH_ALLOW.",
+        )
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return WorkerFault(f"The worker cannot reach the proxy in INFERQ_FETCH_PROXY: {_reason(error)}.")
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        kind = OriginFault if may_pass(error.status) else InferqError
+        return kind(
+            "fetch_failed", f"The proxy answered {error.status} for {name}.{_HINTS[407] * (error.status == 407)}"
+        )
     if isinstance(error, aiohttp.InvalidURL):
         return denied(name, "its host is not a name or an address in the usual form")
     if isinstance(error, aiohttp.ClientSSLError):
@@ -206,11 +243,7 @@ def explain(error: Exception, url: URL, name: str) -> InferqError:
         kind = OriginFault if error.os_error.errno == socket.EAI_AGAIN else InferqError
         return kind("fetch_failed", f"{name} names a host that was not found.")
     if isinstance(error, aiohttp.ClientConnectorError):
-        if _DENIED in str(error.os_error) and error.errno == errno.EACCES:
-            return denied(name, f"{url.raw_host} is not a public address")
-        return OriginFault(
-            "fetch_failed", f"{name} cannot be reached: {os.strerror(error.errno or errno.EHOSTUNREACH)}."
-        )
+        return OriginFault("fetch_failed", f"{name} cannot be reached: {_reason(error)}.")
     if isinstance(error, TimeoutError):
         return OriginFault("timeout", f"{name} did not accept a connection in time.")
     if isinstance(error, aiohttp.ClientResponseError):
@@ -218,6 +251,10 @@ def explain(error: Exception, url: URL, name: str) -> InferqError:
     if isinstance(error, aiohttp.ClientError | OSError):
         return OriginFault("fetch_failed", f"{name} closed the connection before the end of the file.")
     return InferqError("bad_input", f"{name} is not a valid URL.")
+
+
+def _reason(error: OSError) -> str:
+    return os.strerror(error.errno or errno.EHOSTUNREACH)
 
 
 def may_pass(status: int) -> bool:

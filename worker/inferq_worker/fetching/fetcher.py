@@ -16,13 +16,24 @@ from typing import NamedTuple
 from aiohttp.abc import AbstractResolver
 
 from inferq.concurrency.slots import Slots
-from inferq.display import printable, redact
+from inferq.display import printable
 from inferq.errors import InferqError, Unavailable
 from inferq.policy import Policy, path_of
 from inferq.settings import Settings
 from inferq.storage.layout import split_uri
 from inferq.storage.s3 import Storage
-from inferq_worker.fetching.downloads import OWN_ERRORS, Downloader, Version, as_given, denied, too_large, validator
+from inferq.storage.source_stores import SourceStores
+from inferq_worker.fetching.connections import Connections
+from inferq_worker.fetching.downloads import (
+    OWN_ERRORS,
+    Downloader,
+    Version,
+    as_given,
+    denied,
+    shown,
+    too_large,
+    validator,
+)
 from inferq_worker.fetching.hosts import Host
 from inferq_worker.fetching.spool import Spool
 from inferq_worker.work.backlog import Lane
@@ -57,12 +68,14 @@ class ImageBytes:
 class ImageLocation(NamedTuple):
     """An image at an http(s), s3 or file URI. One that a client `staged` has that name, and needs no permission.
 
-    It is not downloaded if it still has the validator `unless`.
+    It is not downloaded if it still has the validator `unless`. A `span` is its offset and length in a larger file.
     """
 
     uri: str
     staged: str | None = None
     unless: str = ""
+    span: tuple[int, int] | None = None
+    name: str | None = None
 
 
 class _Turn:
@@ -86,14 +99,17 @@ class _Turn:
 
 
 class Fetcher:
-    def __init__(self, settings: Settings, storage: Storage, most: int = 192, resolver: AbstractResolver | None = None):
+    def __init__(
+        self, settings: Settings, stores: SourceStores, most: int = 192, resolver: AbstractResolver | None = None
+    ):
         """Each lane holds at most `most` images in memory, from their download until their model has run."""
         self._settings = settings
-        self._storage = storage
+        self._stores = stores
         self._policy = Policy(settings.fetch_allow)
         self._hosts: dict[str, Host] = {}
         self._slots = {lane: Slots(lambda: most) for lane in Lane}
-        self.downloader = Downloader(settings, self._policy, resolver)
+        self.connections = Connections(settings, self._policy, resolver)
+        self._downloader = Downloader(settings, self.connections)
 
     @contextlib.asynccontextmanager
     async def open(self, image: ImageLocation | ImageBytes, item: Item | None = None) -> AsyncIterator[ImageBytes]:
@@ -101,22 +117,22 @@ class Fetcher:
         if isinstance(image, ImageBytes):
             yield image
             return
-        location, staged, unless = image
+        location, staged, unless, *_ = image
         scheme = location[:7].lower()
         if scheme == "file://":
-            yield self._file(location)
+            yield self._file(image)
             return
         slots = item.limited_by(self._slots[item.delivery.lane]) if item else self._slots[Lane.JOBS]
         await slots.acquire()
         turn, started = _Turn(item, slots), time.perf_counter()
         try:
-            name = staged or (printable(location, 300) if scheme.startswith("s3://") else redact(location))
+            name = staged or (printable(location, 300) if scheme.startswith("s3://") else shown(location))
             if not scheme.startswith("s3://"):
                 url = as_given(location)
-                download = partial(self.downloader.download, url, name, turn.spool, unless=unless)
+                download = partial(self._downloader.download, url, name, turn.spool, unless=unless)
                 version = await self._from_host(f"{url.raw_host}:{url.port}", name, turn, download)
             elif staged:
-                version = await self._s3(location, name, turn.spool)
+                version = await self._s3(self._stores.own, location, name, turn.spool)
             elif self._policy.allows_s3(location):
                 download = partial(self._from_bucket, location, name, turn.spool, unless)
                 version = await self._from_host(
@@ -180,11 +196,11 @@ class Fetcher:
     ) -> Version:
         """Reads a caller's own object. Its bucket is an origin like any other, unless all of S3 is at fault."""
         try:
-            return await self._s3(uri, name, spool, unless)
+            return await self._s3(self._stores.of(uri), uri, name, spool, unless)
         except InferqError as error:
             if error.code != "forbidden" and not isinstance(error, Unavailable):
                 raise
-            await self._storage.check_access()
+            await self._stores.own.check_access()
             if error.code == "forbidden":
                 raise InferqError("fetch_failed", error.message) from None
             fault = OriginFault("fetch_failed", error.message)
@@ -192,11 +208,11 @@ class Fetcher:
             on_fault(fault)
             raise fault from None
 
-    async def _s3(self, uri: str, name: str, spool: Spool, unless: str = "") -> Version:
+    async def _s3(self, storage: Storage, uri: str, name: str, spool: Spool, unless: str = "") -> Version:
         limit = self._settings.max_image_bytes
-        stored = await self._storage.head(uri) if "/" in uri[5:].rstrip("/") else None
+        stored = await storage.head(uri) if "/" in uri[5:].rstrip("/") else None
         if stored is None:
-            raise InferqError("fetch_failed", f"{name} does not exist in S3.")
+            raise InferqError("fetch_failed", f"{name} does not exist {self._stores.where(uri)}")
         version = Version(validator(uri, "ETag", stored.etag) if stored.etag else "")
         if unless and unless == version.validator:
             return version._replace(is_unchanged=True)
@@ -204,35 +220,35 @@ class Fetcher:
             raise too_large(name, limit)
         if stored.size > spool.room:
             with spool.on_disk() as file:
-                await self._storage.download(uri, file)
+                await storage.download(uri, file)
         else:
-            spool.write(await self._storage.get(uri) or b"")
+            spool.write(await storage.get(uri) or b"")
         return version
 
-    def _file(self, uri: str) -> ImageBytes:
-        path, limit = path_of(uri), self._settings.max_image_bytes
-        name = printable(str(path), 300)
+    def _file(self, image: ImageLocation) -> ImageBytes:
+        path, limit = path_of(image.uri), self._settings.max_image_bytes
+        name = printable(image.name or str(path), 300)
 
         def read() -> bytes:
             if (real := self._policy.allowed_file(path)) is None:
                 raise denied(name, "workers may not read that path")
-            return _read_file(real, name, limit)
+            return _read_file(real, name, limit, image.span)
 
         return ImageBytes(name, read)
 
     async def close(self) -> None:
-        await self.downloader.close()
+        await self.connections.close()
 
 
-def _read_file(path: str, name: str, limit: int) -> bytes:
+def _read_file(path: str, name: str, limit: int, span: tuple[int, int] | None) -> bytes:
     try:
         found = os.stat(path)  # noqa: PTH116  Making a Path costs as much as the call.
         if not stat.S_ISREG(found.st_mode):
             raise InferqError("fetch_failed", f"{name} is not a regular file.")
-        if found.st_size > limit:
+        if (span[1] if span else found.st_size) > limit:
             raise too_large(name, limit)
         with io.FileIO(path) as file:
-            return file.readall()
+            return os.pread(file.fileno(), span[1], span[0]) if span else file.readall()
     except OSError as error:
         if error.errno in OWN_ERRORS:
             raise

@@ -64,7 +64,9 @@ class BulkRows:
         earlier = [each.result if each else None for each in self.previous(at)]
         validator, *others = {each.validator if each else "" for each in earlier}
         location: ImageLocation | ImageBytes = ImageLocation(task.location, unless="" if others else validator)
-        if not task.location:
+        if task.location and task.length:
+            location = ImageLocation(task.location, span=(task.offset, task.length), name=task.source)
+        elif not task.location:
             name = printable(task.source, 300)
             location = ImageBytes(name, lambda: os.pread(pack, task.length, task.offset) if task.length else b"")
         results = []

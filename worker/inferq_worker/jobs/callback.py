@@ -45,11 +45,10 @@ async def _post(context: Context, url: URL, name: str, body: bytes, key: bytes |
     if key:
         now = int(time.time())
         headers["Inferq-Signature"] = f"t={now},v1={hmac.digest(key, b'%d.%s' % (now, body), 'sha256').hex()}"
-    session = context.fetcher.downloader.session_for(url)
     try:
         async with (
             asyncio.timeout(_ANSWER_SECONDS),
-            session.post(url, data=body, headers=headers, allow_redirects=False) as response,
+            context.fetcher.connections.request("POST", url, headers, data=body) as response,
         ):
             status, wait = response.status, retry_after(response.headers.get("Retry-After", ""))
     except TimeoutError:

@@ -48,6 +48,8 @@ class ShardRows:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._obstacles: list[InferqError] = []
         self._known = self._computed = self._model_failures = 0
+        self._failed: set[int] = set()
+        self._failed_reported = 0
         self._started = time.time()
 
     async def embed(self, earlier: Checkpoint, pack: int) -> Checkpoint:
@@ -136,6 +138,7 @@ class ShardRows:
             if now - checked > _CHECK_SECONDS:
                 checked = now
                 await self._delivery.check(self._delivery.part)
+                await self._report_failures()
             stalled = bool(self._pending) and all(item.parked for item in self._pending.values())
             # A shard that has cost a worker its life may do so again.
             if (stalled and 4 * unsaved >= rows) or (
@@ -147,6 +150,12 @@ class ShardRows:
                 self._lighten()
         everything.result()
 
+    async def _report_failures(self) -> None:
+        self._failed |= self._fresh.failures.keys() - self._fresh.results.keys()
+        if (count := len(self._failed)) != self._failed_reported:
+            self._failed_reported, request = count, self._request
+            await self._context.runs.step("failing", request.run, request.attempt, part=request.part, rows=count)
+
     async def _save(self) -> None:
         """Moves the finished rows from memory to the checkpoint."""
         moved = self._fresh.rows
@@ -155,6 +164,7 @@ class ShardRows:
         outcomes = await self._gathered()
         await self._context.storage.put(self.checkpoint, await asyncio.to_thread(outcomes.encode, self._shard))
         self.has_saved = True
+        await self._report_failures()
         self._fresh.forget(moved)
         request = self._request
         await self._context.runs.step("saved", request.run, request.attempt, part=request.part, rows=len(outcomes.rows))

@@ -36,9 +36,11 @@ elseif a.step == 'planned' then
   close_run_if_done(a.run)
 elseif a.step == 'saved' then
   if part_is_open(a.attempt .. '/' .. a.part) then call('HSET', key, 'saved:' .. a.part, a.rows) end
+elseif a.step == 'failing' then
+  if part_is_open(a.attempt .. '/' .. a.part) then call('HSET', key, 'failing:' .. a.part, a.rows) end
 elseif a.step == 'done' then
   if call('EXISTS', LEASE .. a.lease) == 0 or call('SREM', PARTS .. a.attempt, a.part) == 0 then return 0 end
-  call('HDEL', key, 'saved:' .. a.part)
+  call('HDEL', key, 'saved:' .. a.part, 'failing:' .. a.part)
   for name, count in pairs(a.counts) do call('HINCRBY', key, name, count) end
   call('RPUSH', FINISHED .. a.run, a.part)
   close_run_if_done(a.run)

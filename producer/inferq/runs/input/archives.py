@@ -1,89 +1,95 @@
-"""WebDataset tars, in which the files of one sample share a name up to its first dot."""
+"""Reads the members of tar and zip files."""
 
-import itertools
+import re
 import tarfile
-import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+import zipfile
+from collections.abc import Iterator
+from typing import IO, NamedTuple, Protocol, Self
 
-import pyarrow as pa
+from inferq.runs.input import compression
 
-from inferq.display import printable, size, storable
-from inferq.runs.input.rows import CHUNK_ROWS, Chunk, InputRow, Stamp, as_text, has_image_name, unreadable
+ERRORS = (*compression.ERRORS, tarfile.TarError, zipfile.BadZipFile, RuntimeError, ValueError)
 
-SUFFIXES = (".tar", ".tar.gz", ".tgz")
-_SIDECARS = ("txt", "cls", "json")
-_CHUNK_BYTES = 8 << 20
+_NAME = re.compile(r"\.(zip|tar(\.(gz|bz2|xz|zst|zstd))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
+    """`at` is where its archive finds it, and None if it is a link or the like."""
+
     name: str
-    key: str
-    extension: str
     size: int
-    data: bytes | None
+    at: int | None
 
 
-def read(
-    name: str, file: IO[bytes], stamp: Stamp, max_bytes: int, text_bytes: float, skip: Callable[[], None]
-) -> Iterator[Chunk]:
-    """One row per image, with its sample's key and text files as columns. A chunk ends at `text_bytes` of those.
+class Archive(Protocol):
+    is_plain: bool
+    """Whether a member's bytes lie as they are in the file, from `at` on."""
 
-    Every member has the tar's own `stamp`, which costs nothing, unlike a hash of its bytes.
-    """
-    entries: list[InputRow] = []
-    texts: list[dict[str, str]] = []
-    held = text = 0
-    for key, group in itertools.groupby(_members(name, file, max_bytes, skip), lambda member: member.key):
-        members = list(group)
-        sidecars = {
-            each.extension: each.data.decode(errors="backslashreplace")
-            for each in members
-            if each.extension in _SIDECARS and each.data is not None
-        }
-        for member in members:
-            if member.extension not in _SIDECARS:
-                entries.append(_entry(name, member, stamp, max_bytes))
-                texts.append({"key": key, **sidecars})
-                held += member.size
-                text += sum(map(len, sidecars.values()))
-        if len(entries) >= CHUNK_ROWS or held >= _CHUNK_BYTES or text >= text_bytes:
-            yield _chunk(entries, texts, text)
-            entries, texts, held, text = [], [], 0, 0
-    if entries:
-        yield _chunk(entries, texts, text)
+    def members(self) -> Iterator[Member]:
+        """In their order, without folders. Raises on coming to a damaged place."""
+
+    def read(self, member: Member) -> bytes:
+        """Quick only if members are read in their order."""
 
 
-def _members(name: str, file: IO[bytes], max_bytes: int, skip: Callable[[], None]) -> Iterator[_Member]:
-    try:
-        with tarfile.open(fileobj=file, mode="r:*") as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # or it remembers every member
-                folder, slash, base = member.name.removeprefix("./").rpartition("/")
-                stem, _, extension = base.partition(".")
-                if member.isfile() and stem and (has_image_name(base) or extension.lower() in _SIDECARS):
-                    content = archive.extractfile(member) if member.size <= max_bytes else None
-                    data = content.read() if content else None
-                    yield _Member(folder + slash + base, folder + slash + stem, extension.lower(), member.size, data)
-                elif not member.isdir():
-                    skip()
-    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
-        cause = str(error).partition("\n")[0].rstrip(":")
-        raise unreadable(name, f"it is damaged, cut short or not a tar ({cause})") from None
+def is_archive(name: str) -> bool:
+    return bool(_NAME.search(name[-12:]))
 
 
-def _entry(name: str, member: _Member, stamp: Stamp, max_bytes: int) -> InputRow:
-    source = storable(f"{name}#{member.name}")
-    if member.data is None:
-        cause = f"{printable(source, 300)} has {size(member.size)}, and the limit for an image is {size(max_bytes)}."
-        return InputRow(source, problem=("too_large", cause))
-    return InputRow(source, data=member.data, size=member.size, stamp=stamp.text, changed=stamp.changed)
+def opened(file: IO[bytes]) -> Archive:
+    return Zip(file) if compression.start_of(file).startswith((b"PK\x03\x04", b"PK\x05\x06")) else Tar(file)
 
 
-def _chunk(entries: list[InputRow], texts: list[dict[str, str]], text_bytes: int) -> Chunk:
-    names = [name for name in ("key", *_SIDECARS) if any(name in each for each in texts)]
-    return Chunk(
-        entries,
-        pa.table({name: as_text(each.get(name) for each in texts) for name in names}),
-        text_bytes // len(entries),
-    )
+class _Header(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        """tarfile takes a cut or damaged header for the end of the archive."""
+        try:
+            return super().fromtarfile(archive)
+        except (tarfile.TruncatedHeaderError, tarfile.InvalidHeaderError):  # type: ignore[attr-defined]
+            raise tarfile.ReadError("a header is incomplete or wrong") from None
+
+
+class Tar:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._stream = compression.decompressed(file)
+        self.is_plain = self._stream is file
+
+    def members(self) -> Iterator[Member]:
+        # Tars that were joined end to end have zeros between them.
+        archive = tarfile.TarFile(fileobj=self._stream, tarinfo=_Header, ignore_zeros=True)
+        end = 0
+        while found := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # or it remembers every member
+            end = archive.offset
+            if not found.isdir():
+                yield Member(found.name, found.size, found.offset_data if found.isfile() else None)
+        if archive.offset == end:
+            raise EOFError("it has no end")
+
+    def read(self, member: Member) -> bytes:
+        self._stream.seek(member.at or 0)
+        if len(data := self._stream.read(member.size)) < member.size:
+            raise EOFError("unexpected end of data")
+        return data
+
+
+class Zip:
+    is_plain = False
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.zip = zipfile.ZipFile(file)
+
+    def members(self) -> Iterator[Member]:
+        for at, found in enumerate(self.zip.infolist()):
+            if found.flag_bits & 1:
+                raise RuntimeError("it needs a password")
+            if not found.is_dir():
+                yield Member(found.filename.replace("\\", "/"), found.file_size, at)
+
+    def open(self, member: Member) -> IO[bytes]:
+        return self.zip.open(self.zip.infolist()[member.at or 0])
+
+    def read(self, member: Member) -> bytes:
+        with self.open(member) as file:
+            return file.read(member.size)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.runs import passwords, temporary
-from inferq.runs.input.rows import Box, Chunk, InputRow, distinct, python_values
+from inferq.runs.input.rows import SOURCE_INDEX, Box, Chunk, InputRow, distinct, python_values
 
 SOURCE = "source"
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -43,6 +43,15 @@ def as_key(cell: object) -> str:
     return "" if cell is None else cell.hex() if isinstance(cell, bytes) else passwords.from_text(str(cell).strip())
 
 
+def of_rows(table: pa.Table | None, column: str, count: int) -> list[str]:
+    """The second and later images of a row's list have keys of their own: KEY#1, KEY#2."""
+    found = list(map(as_key, cells(table, column, count)))
+    if column == SOURCE or table is None or SOURCE_INDEX not in table.column_names:
+        return found
+    indices = cells(table, SOURCE_INDEX, count)
+    return [f"{key}#{index}" if key and index else key for key, index in zip(found, indices, strict=True)]
+
+
 def as_box(cell: object) -> Box | None:
     """None for an empty cell. Raises ValueError for one that is no box."""
     if cell is None or cell == [] or not str(cell).strip():
@@ -62,8 +71,8 @@ def with_keys(chunks: Iterator[Chunk], column: str) -> Iterator[Chunk]:
     with temporary.indexing(), contextlib.closing(temporary.database()) as seen:
         seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY) WITHOUT ROWID")
 
-        def keyed(entry: InputRow, cell: object) -> InputRow:
-            key = as_key(entry.source if column == SOURCE else cell)
+        def keyed(entry: InputRow, key: str) -> InputRow:
+            key = as_key(entry.source) if column == SOURCE else key
             if not key:
                 return entry._replace(key="", problem=entry.problem or ("bad_input", "The row has no key."))
             if seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (key,)).rowcount:
@@ -71,7 +80,7 @@ def with_keys(chunks: Iterator[Chunk], column: str) -> Iterator[Chunk]:
             return entry._replace(key=key, repeats=True, problem=("bad_input", "An earlier row has the same key."))
 
         for chunk in chunks:
-            yield _changed(chunk, list(map(keyed, chunk.entries, cells(chunk.columns, column, len(chunk.entries)))))
+            yield _changed(chunk, list(map(keyed, chunk.entries, of_rows(chunk.columns, column, len(chunk.entries)))))
 
 
 def with_boxes(chunks: Iterator[Chunk], column: str) -> Iterator[Chunk]:

@@ -1,127 +1,64 @@
 """Manifests: files with one row per image or text. They are read in chunks, so their size does not matter."""
 
-import gzip
+import codecs
 import io
-import json
-import zlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 
-from inferq.display import storable
-from inferq.runs.input import columns, delimited, records
-from inferq.runs.input.rows import (
-    CHUNK_BYTES,
-    CHUNK_ROWS,
-    Chunk,
-    Column,
-    InputRow,
-    as_text,
-    batches,
-    distinct,
-    unreadable,
-)
+from inferq.runs.input import compression, delimited, json_rows, records, tables
+from inferq.runs.input.cells import Cells
+from inferq.runs.input.rows import Chunk, unreadable
 
-SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
-# A Parquet file's own figures say little of its rows' size in memory, so a few are read at a time.
-_PARQUET_ROWS = 40
+_JSON_LINES, _WORKBOOKS = (".jsonl", ".ndjson"), (".xlsx", ".xlsm")
+SUFFIXES = (".txt", ".csv", ".tsv", ".json", *_JSON_LINES, *_WORKBOOKS, ".parquet", ".pq", ".arrow", ".feather")
+
+_JSON_START = re.compile(r'\s*(\{|\[\s*[{"])')
+_NAME_THE_ENCODING = "Name its encoding, as in --encoding cp1252 (Excel's, in the West) or --encoding utf-16"
 
 
 def suffix(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    return PurePosixPath(compression.SUFFIX.sub("", name.lower())).suffix
 
 
-def read(name: str, file: IO[bytes], column: Column, json_bytes: float) -> Iterator[Chunk]:
+def read(name: str, file: IO[bytes], cells: Cells, encoding: str | None, json_bytes: float) -> Iterator[Chunk]:
     """The rows of a manifest, whose format is told by its content."""
     try:
-        stream: Any = gzip.GzipFile(fileobj=file) if _start(file).startswith(b"\x1f\x8b") else file
-        start = _start(stream)
+        stream = compression.decompressed(file)
+        start = compression.start_of(stream)
         if start.startswith(b"PAR1"):
-            yield from _parquet(name, stream, column)
-            return
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise unreadable(name, "it is a workbook or a zip archive. Save it as CSV UTF-8, or unpack it")
-        if start.count(0) > 2:
-            raise unreadable(name, "it is not an image, a tar, Parquet or UTF-8 text. If it is text, save it as UTF-8")
-        lines = io.TextIOWrapper(stream, "utf-8-sig", newline="")
-        if suffix(name) in (".jsonl", ".ndjson", ".json") or start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-            yield from _json_lines(name, lines, column, json_bytes)
+            yield from tables.parquet(name, stream, cells)
+        elif start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            yield from tables.arrow(name, stream, cells, is_stream=start[0] == 0xFF)
+        elif start.startswith(b"PK\x03\x04"):
+            from inferq.runs.input import workbooks  # openpyxl is slow to import.
+
+            yield from workbooks.read(name, stream, cells)
+        elif start.startswith(b"\xd0\xcf\x11\xe0"):
+            raise unreadable(name, "it is an old workbook, or one with a password. Save it as xlsx or CSV")
+        elif start and suffix(name) in (".parquet", ".pq"):
+            raise unreadable(name, "it is damaged, or is not Parquet")
         else:
-            yield from delimited.read(name, lines, suffix(name) in (".csv", ".tsv"), column)
-    except UnicodeDecodeError:
-        raise unreadable(name, "it is not UTF-8 text. Save it as UTF-8") from None
-    except (OSError, EOFError, zlib.error, pa.ArrowException, records.BadLine) as error:
+            yield from _text(name, stream, start, cells, encoding, json_bytes)
+    except UnicodeError:
+        raise unreadable(name, f"it is not {encoding or 'UTF-8'} text. {_NAME_THE_ENCODING}") from None
+    except (*compression.ERRORS, pa.ArrowException, records.BadLine) as error:
         raise unreadable(name, error) from None
 
 
-def _start(file: IO[bytes]) -> bytes:
-    start = file.read(256)
-    file.seek(0)
-    return start
-
-
-def _parquet(name: str, file: IO[bytes], column: Column) -> Iterator[Chunk]:
-    import pyarrow.parquet as pq
-
-    # Without these options a whole row group is read at once, and a file may be one row group.
-    reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    image = None
-    read = reader.iter_batches(_PARQUET_ROWS, use_threads=False)
-    for some, _ in batches(read, pa.RecordBatch.get_total_buffer_size, CHUNK_ROWS // _PARQUET_ROWS, CHUNK_BYTES):
-        table = pa.Table.from_batches(some).combine_chunks()
-        if image is None:
-            image = columns.choose(
-                name, table.column_names, [column.cells(each.to_pylist()) for each in table.columns], column
-            )
-        others = table.remove_column(image)
-        others = others.rename_columns(distinct(others.column_names)).replace_schema_metadata()
-        entries = [column.entry(cell) for cell in column.cells(table[image].to_pylist())]
-        row_bytes = sum(map(_cell_bytes, table.columns))
-        yield Chunk(entries, others if others.num_columns else None, row_bytes, table.column_names[image])
-
-
-def _cell_bytes(column: pa.ChunkedArray) -> int:
-    """The mean. A dictionary comes whole with every batch, however few of its values are used there."""
-    values = column.chunk(0).dictionary if pa.types.is_dictionary(column.type) else column
-    return int(values.nbytes // max(1, len(values)))
-
-
-def _json_lines(name: str, lines: Iterator[str], column: Column, most_bytes: float) -> Iterator[Chunk]:
-    keys: dict[str, None] = {}
-    image = None
-    for texts, row_bytes in batches((line for line in lines if line.strip()), len, CHUNK_ROWS, most_bytes):
-        batch = [_json_object(line) for line in texts]
-        objects = [each or {} for each in batch]
-        keys.update((key, None) for each in objects for key in each)
-        if image is None:
-            if 2 * batch.count(None) > len(batch):
-                raise unreadable(name, "it is not JSON Lines, which has one object on each line")
-            samples = [column.cells([each.get(key) for each in objects]) for key in keys]
-            image = list(keys)[columns.choose(name, list(keys), samples, column)]
-        others = [key for key in keys if key != image]
-        arrays = [_json_column([each.get(key) for each in objects]) for key in others]
-        cells = column.cells([each.get(image) for each in objects])
-        broken = InputRow("", problem=("bad_input", "The line is not a JSON object."))
-        entries = [broken if each is None else column.entry(cell) for each, cell in zip(batch, cells, strict=True)]
-        table = pa.table(arrays, names=distinct(map(storable, others))) if others else None
-        yield Chunk(entries, table, row_bytes, image)
-
-
-def _json_object(line: str) -> dict[str, Any] | None:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def _json_column(values: Sequence[object]) -> pa.Array:
-    """Values of one plain type keep it. Objects and mixtures become JSON text."""
-    kinds = {type(each) for each in values if each is not None}
-    try:
-        array = pa.array(values)
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return as_text(values)
-    return as_text(values) if "struct" in str(array.type) or (bool in kinds and len(kinds) > 1) else array
+def _text(
+    name: str, stream: IO[bytes], start: bytes, cells: Cells, encoding: str | None, json_bytes: float
+) -> Iterator[Chunk]:
+    is_utf8 = encoding is None or codecs.lookup(encoding).name == "utf-8"
+    codec = "utf-8-sig" if is_utf8 or start.startswith(codecs.BOM_UTF8) else encoding
+    text, kind = io.TextIOWrapper(stream, codec, newline=""), suffix(name)
+    head = text.read(256)
+    if head.count("\0") > 2:
+        raise unreadable(name, f"it is no image, archive, table or UTF-8 text. Is it text? {_NAME_THE_ENCODING}")
+    text.seek(0)
+    if kind in (*_JSON_LINES, ".json") or head.lstrip().startswith("{") or (not kind and _JSON_START.match(head)):
+        return json_rows.read(name, text, cells, json_bytes, is_lines=kind in _JSON_LINES)
+    return delimited.read(name, text, kind in (".csv", ".tsv"), cells)

@@ -38,7 +38,7 @@ def read(lines: Iterable[str], delimiter: str, judge: Judge) -> Iterator[Record]
             yield line
 
     def verdict(lines: list[str]) -> Verdict:
-        return judge([cells for line in lines for cells in _tidy(_lone_line(line, delimiter))])
+        return judge([cells for line in lines for cells in tidy(_lone_line(line, delimiter))])
 
     while True:
         try:
@@ -52,7 +52,7 @@ def read(lines: Iterable[str], delimiter: str, judge: Judge) -> Iterator[Record]
                     )
                 number += len(taken)
                 taken.clear()
-                yield from _tidy(record)
+                yield from tidy(record)
             else:
                 return
         except csv.Error as error:
@@ -60,7 +60,7 @@ def read(lines: Iterable[str], delimiter: str, judge: Judge) -> Iterator[Record]
                 limit = size(MAX_CELL_CHARACTERS)
                 raise BadLine(f"line {number:,} has a cell of over {limit}. Shorten it, or use JSON Lines") from None
         again.extendleft(reversed(taken[1:]))
-        yield from _tidy(_lone_line(taken[0], delimiter))
+        yield from tidy(_lone_line(taken[0], delimiter))
         number += 1
         taken.clear()
 
@@ -121,7 +121,7 @@ def _lone_line(line: str, delimiter: str) -> Record:
         return line.split(delimiter)
 
 
-def _tidy(record: Record) -> Iterator[Record]:
+def tidy(record: Record) -> Iterator[Record]:
     cells = [cell.strip() for cell in record]
     while cells and not cells[-1]:
         cells.pop()

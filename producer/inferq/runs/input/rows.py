@@ -1,10 +1,6 @@
 """The rows of a run's input, whatever they were read from."""
 
 import json
-import math
-import os
-import re
-import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,27 +8,21 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from inferq.display import printable, redact, storable
+from inferq.display import printable, storable
 from inferq.errors import Code, InferqError
-from inferq.policy import path_of
-from inferq.storage.s3 import Stored
-from inferq.submission import texts
+from inferq.locations import has_image_name, is_url, unread_format
 
 T = TypeVar("T")
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2 << 20
+SOURCE_INDEX = "source_index"
 OWN_COLUMNS = (
-    *("source", "row", "embedding_file", "content_sha256", "fetched_from"),
+    *("source", "row", SOURCE_INDEX, "embedding_file", "content_sha256", "fetched_from"),
     *("top_labels", "top_scores", "detected_labels", "detected_scores", "detected_boxes"),
 )
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in the pixels of the upright picture."""
-
-_SCHEME = re.compile(r"([a-z][a-z0-9+.-]+):/", re.IGNORECASE)
-_URL = re.compile(r"(https?|s3|file)://", re.IGNORECASE)
-_WITH_HOST = re.compile(r"(?:https?|s3)://[^\s/?#]+(?:[/?#][^\x00-\x1f]*)?", re.IGNORECASE)
-_IMAGE_NAME = re.compile(r"\.(jpe?g|jpe|jfif|a?png|gif|webp|bmp|tiff?|hei[cf]|hif|avif|jp2|p[bgpn]m)$", re.IGNORECASE)
 
 
 class InputRow(NamedTuple):
@@ -55,38 +45,12 @@ class InputRow(NamedTuple):
     """None if the run has no column of keys. One that `repeats` belongs to an earlier row."""
     repeats: bool = False
     box: Box | None = None
+    offset: int | None = None
+    """Where the image starts, if it is only a part of the file at `path`."""
 
 
-class Column(NamedTuple):
-    """The column of a manifest that is embedded. Without a `name`, it is found. `entry` turns its cell into a row."""
-
-    name: str | None
-    entry: Callable[[str], InputRow]
-    is_text: bool = False
-
-    @property
-    def option(self) -> str:
-        return "--text-column" if self.is_text else "--column"
-
-    def cells(self, values: Iterable[object]) -> list[str]:
-        """A text stays as it is, and a number counts as one."""
-        if self.is_text:
-            return [str(each) if isinstance(each, str | int | float) and each == each else "" for each in values]
-        return [each.strip() if isinstance(each, str) else "" for each in values]
-
-
-class Stamp(NamedTuple):
-    text: str
-    changed: float
-
-
-def file_stamp(found: os.stat_result) -> Stamp:
-    """Copying and unpacking can keep a file's mtime, but not its ctime. Swapping folders keeps both."""
-    return Stamp(f"{found.st_ino}-{found.st_mtime_ns}-{found.st_ctime_ns}", found.st_ctime)
-
-
-def object_stamp(stored: Stored) -> Stamp:
-    return Stamp(stored.etag, math.inf)
+class Unreadable(InferqError):
+    """A file is at fault, so another of the same input may still be read."""
 
 
 @dataclass(frozen=True)
@@ -122,56 +86,14 @@ def batches(
         yield batch, held // len(batch)
 
 
-def is_url(text: str) -> bool:
-    return bool(_URL.match(text))
-
-
-def has_image_name(text: str) -> bool:
-    return bool(_IMAGE_NAME.search(text))
-
-
 def looks_like_location(text: str) -> bool:
     return is_url(text) or has_image_name(text)
 
 
-def file_entry(source: str, path: Path) -> InputRow:
-    source = storable(source)
-    try:
-        found = path.stat()
-    except (OSError, ValueError) as error:
-        if not isinstance(error, PermissionError) and not looks_like_location(source):
-            return InputRow(source, problem=("bad_input", f"{redact(source)} is neither a URL nor a file that exists."))
-        cause = getattr(error, "strerror", None) or error
-        return InputRow(source, problem=("fetch_failed", f"{redact(str(path))} cannot be read: {cause}."))
-    if not stat.S_ISREG(found.st_mode):
-        return InputRow(source, problem=("bad_input", f"{printable(str(path), 300)} is not a regular file."))
-    return InputRow(source, "", path, None, found.st_size, None, *file_stamp(found))
-
-
-def cell_entry(cell: str, base: Path | str, read_local: bool) -> InputRow:
-    """The image that a manifest's cell names. `base` is the manifest's folder, local or in S3."""
-    source = storable(cell)
-    if _WITH_HOST.fullmatch(cell):
-        return InputRow(source, source)
-    if not cell:
-        return InputRow(source, problem=("bad_input", "The row has no URL or path."))
-    scheme = _SCHEME.match(cell)
-    if scheme and not cell.lower().startswith("file://"):
-        return InputRow(source, problem=("bad_input", f"{redact(cell)} is not a valid http, https, s3 or file URL."))
-    if isinstance(base, str) and not scheme and not cell.startswith("/"):
-        return InputRow(source, "s3://" + os.path.normpath(base.removeprefix("s3://") + source))
-    if not read_local:
-        return InputRow(source, problem=("fetch_denied", f"{redact(cell)} is a local file, which may not be read."))
-    name = path_of(cell) if scheme else cell
-    return file_entry(cell, (base if isinstance(base, Path) else Path.cwd()) / name)
-
-
-def text_entry(cell: str) -> InputRow:
-    try:
-        texts.check(cell, "The text")
-    except InferqError as error:
-        return InputRow(storable(cell[:300]), problem=(error.code, error.message))
-    return InputRow(cell, is_text=True) if cell.strip() else InputRow("", problem=("bad_input", "The row has no text."))
+def unread_entry(name: str) -> InputRow:
+    """A picture whose name says that it cannot be decoded, and which is therefore not read at all."""
+    cause = f"is {unread_format(name)}, which inferq does not read. Export it as PNG or JPEG first."
+    return InputRow(storable(name), problem=("bad_image", f"{printable(name, 300)} {cause}"))
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -198,6 +120,14 @@ def as_text(values: Iterable[object]) -> pa.Array:
     return pa.array([each and storable(each) for each in shown], pa.string())
 
 
+def with_columns(table: pa.Table | None, added: dict[str, pa.Array]) -> pa.Table | None:
+    if table is None:
+        return pa.table(added) if added else None
+    for name, column in added.items():
+        table = table.append_column(name, column)
+    return table
+
+
 def join(tables: Sequence[pa.Table]) -> pa.Table:
     """One table of all their rows and columns. A column whose types do not agree becomes text."""
     for name in {name for table in tables for name in table.column_names}:
@@ -215,5 +145,5 @@ def _with_text(table: pa.Table, name: str) -> pa.Table:
     return table.set_column(table.column_names.index(name), name, as_text(table[name].to_pylist()))
 
 
-def unreadable(name: str, cause: object) -> InferqError:
-    return InferqError("bad_input", f"{printable(name, 300)} cannot be read: {printable(str(cause).rstrip('.'), 300)}.")
+def unreadable(name: str, cause: object) -> Unreadable:
+    return Unreadable("bad_input", f"{printable(name, 300)} cannot be read: {printable(str(cause).rstrip('.'), 300)}.")

@@ -1,11 +1,14 @@
 """S3 as ordinary files and iterators, for readers that run in a thread beside the event loop."""
 
 import asyncio
+import contextlib
 import io
 from collections.abc import Coroutine, Iterator
 from typing import IO, Any, TypeVar
 
-from inferq.storage.s3 import Storage, Stored
+from inferq.storage.failures import Missing
+from inferq.storage.s3 import Stored
+from inferq.storage.source_stores import SourceStores
 
 T = TypeVar("T")
 
@@ -13,21 +16,21 @@ T = TypeVar("T")
 class S3Reader:
     """Made on the event loop, and used from any other thread."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, stores: SourceStores) -> None:
+        self._stores = stores
         self._loop = asyncio.get_running_loop()
 
     def head(self, uri: str) -> Stored | None:
-        return self._wait(self._storage.head(uri))
+        return self._wait(self._stores.of(uri).head(uri))
 
     def read(self, uri: str, start: int, length: int) -> bytes:
-        return self._wait(self._storage.get_range(uri, start, length))
+        return self._wait(self._stores.of(uri).get_range(uri, start, length))
 
     def open(self, stored: Stored) -> IO[bytes]:
         return io.BufferedReader(_Object(self, stored), 4 << 20)
 
     def objects(self, prefix: str) -> Iterator[Stored]:
-        listing = self._storage.objects(prefix)
+        listing = self._stores.of(prefix).objects(prefix)
 
         async def some() -> list[Stored]:
             found: list[Stored] = []
@@ -35,8 +38,12 @@ class S3Reader:
                 found.append(each)
             return found
 
-        while found := self._wait(some()):
-            yield from found
+        with contextlib.suppress(Missing):  # There is no such bucket.
+            while found := self._wait(some()):
+                yield from found
+
+    def where(self, uri: str) -> str:
+        return self._stores.where(uri)
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()

@@ -1,38 +1,37 @@
-"""Turns what a caller names (images, URLs, folders, prefixes, tars, manifests) into one stream of rows."""
+"""Turns what a caller names (images, URLs, folders, prefixes, archives, manifests) into one stream of rows."""
 
+import contextlib
 import functools
 import itertools
 import math
 import os
-import re
 import shutil
 import sys
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import IO
 
-from inferq.display import printable, redact, storable
+import pyarrow as pa
+
+from inferq.display import no_such_source, printable, redact, storable
 from inferq.errors import InferqError
+from inferq.locations import has_image_name, is_data_uri, is_remote, is_url, starts_like_image, unread_format
 from inferq.policy import Policy, path_of
-from inferq.runs import passwords, temporary
-from inferq.runs.input import keys, manifests, tars
+from inferq.runs import passwords
+from inferq.runs.input import archives, files, folders, keys, manifests, samples
+from inferq.runs.input.cells import Cells, inline_entry, location_entry
+from inferq.runs.input.files import File, LocalFile, S3File
+from inferq.runs.input.given import Copy
 from inferq.runs.input.rows import (
     CHUNK_BYTES,
     CHUNK_ROWS,
     Chunk,
-    Column,
     InputRow,
-    Stamp,
-    cell_entry,
-    file_entry,
-    file_stamp,
-    has_image_name,
-    is_url,
-    object_stamp,
-    text_entry,
+    Unreadable,
+    distinct,
+    unread_entry,
     unreadable,
+    with_columns,
 )
 from inferq.runs.input.s3_reader import S3Reader
 from inferq.runs.options import Options
@@ -40,20 +39,27 @@ from inferq.settings import Settings
 from inferq.storage.layout import split_uri
 
 STDIN = "-"
-_IMAGE_START = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|....ftyp(hei[cx]|mif1|avif)", re.DOTALL
-)
+
+Found = Iterable[InputRow | Chunk]
 
 
 class Sources:
     """Can be read any number of times, and gives the same rows in the same order. Reading blocks."""
 
     def __init__(
-        self, names: Sequence[str], options: Options, out: str, settings: Settings, s3: S3Reader, read_local: bool
+        self,
+        names: Sequence[str | Copy],
+        options: Options,
+        out: str,
+        settings: Settings,
+        s3: S3Reader,
+        read_local: bool,
     ) -> None:
         self.names = names
         self.skipped = 0
         """How many files the last reading passed over."""
+        self.damage: str | None = None
+        """Why it could not read one of the shards whole, if so."""
         self.manifest_folders: set[str] = set()
         self.key_column: str | None = None
         self.box_column: str | None = None
@@ -64,28 +70,40 @@ class Sources:
         self._s3 = s3
         self._read_local = read_local
         self._here = Path.cwd()
-        self._stdin: Path | None = None
+        self._pipe: Copy | None = None
+        self._contents: dict[str, folders.Content] = {}
+        self._last_archive: samples.Samples | None = None
         self._chunk_bytes: float = CHUNK_BYTES
 
     def check(self) -> None:
-        """Raises now what would otherwise stop the run when it came to a source."""
-        for name in self.names:
-            if name.startswith("s3://") or (is_url(name) and not name.startswith("file://")):
-                continue
+        """Raises now what would otherwise stop the run when it came to a source, or fail all of its rows."""
+        for name in filter(None, map(self._local_name, self.names)):
             if not self._read_local:
                 raise InferqError("forbidden", f"{redact(name)} is a local path. Give URLs or s3:// sources.")
-            if name != STDIN and not (name and os.path.lexists(self._path(name))):
-                raise InferqError(
-                    "bad_input", f"{redact(name) or 'An empty name'} is neither a URL nor a file or folder."
-                )
-        if (first := next(self.chunks(), None)) is None:
-            passed = f" ({self.skipped:,} other files were passed over)" if self.skipped else ""
-            wanted = "images" if self._options.text_column is None else "tables with rows"
-            raise InferqError("bad_input", f"There are no {wanted} in {self.label}{passed}.")
+            if name != STDIN and not os.path.lexists(self._path(name)):
+                raise InferqError("bad_input", no_such_source(name))
+        if "" in self.names:
+            raise InferqError("bad_input", no_such_source(""))
+        first = self._first_workable()
         if self._options.key is not None:
             self.key_column = keys.find_column(first, self._options.key, "--key")
         if self._options.box_column is not None:
             self.box_column = keys.find_column(first, self._options.box_column, "--box-column")
+        if self.key_column or self.box_column:
+            self._first_workable()
+
+    def _first_workable(self) -> Chunk:
+        rows, problem = 0, None
+        for chunk in self.chunks():
+            if any(not entry.problem for entry in chunk.entries):
+                return chunk
+            rows, problem = rows + len(chunk.entries), problem or chunk.entries[0].problem
+        if problem:
+            summary = f"None of the {rows:,} rows of {self.label} can be embedded. The first: " if rows > 1 else ""
+            raise InferqError(problem[0], summary + passwords.from_text(problem[1]))
+        passed = f" ({self.skipped:,} other files were passed over)" if self.skipped else ""
+        wanted = "images" if self._options.text_column is None else "tables with rows"
+        raise InferqError("bad_input", f"There are no {wanted} in {self.label}{passed}.")
 
     def count(self, most: int) -> int:
         """The rows, or some number from `most` on."""
@@ -96,8 +114,10 @@ class Sources:
 
     @property
     def label(self) -> str:
-        first = "standard input" if self.names[0] == STDIN else redact(passwords.from_text(self.names[0]))
-        return first + (f" and {len(self.names) - 1:,} more" if self.names[1:] else "")
+        first = self.names[0]
+        shown = f"the {first.label}" if isinstance(first, Copy) else redact(passwords.from_text(first))
+        more = f" and {len(self.names) - 1:,} more" if self.names[1:] else ""
+        return ("standard input" if first == STDIN else shown) + more
 
     def chunks(self, chunk_bytes: int | None = CHUNK_BYTES) -> Iterator[Chunk]:
         chunks = self._plain_chunks(chunk_bytes)
@@ -105,150 +125,176 @@ class Sources:
         return keys.with_boxes(chunks, self.box_column) if self.box_column else chunks
 
     def _plain_chunks(self, chunk_bytes: int | None) -> Iterator[Chunk]:
-        self.skipped, self._chunk_bytes = 0, chunk_bytes or math.inf
+        self.skipped, self.damage, self._chunk_bytes = 0, None, chunk_bytes or math.inf
         found = itertools.chain.from_iterable(map(self._expand, self.names))
         for single, group in itertools.groupby(found, lambda each: isinstance(each, InputRow)):
-            if single and self._options.text_column is not None:
-                raise self._not_a_table()
             if not single:
                 yield from (each for each in group if isinstance(each, Chunk) and each.entries)
                 continue
+            self._refuse_if_text()
             entries = (each for each in group if isinstance(each, InputRow))
             while batch := list(itertools.islice(entries, CHUNK_ROWS)):
                 yield Chunk(batch)
 
-    def _expand(self, name: str) -> Iterable[InputRow | Chunk]:
+    def _expand(self, name: str | Copy) -> Found:
+        if isinstance(name, Copy):
+            return self._copy(name)
         if name.startswith("s3://"):
             return self._in_s3(name)
-        if is_url(name) and not name.startswith("file://"):
-            if manifests.suffix(name.partition("?")[0]) in (*manifests.SUFFIXES, ".tar"):
-                raise InferqError("bad_input", f"{redact(name)} is not an image. Download it, and name the file.")
-            return [cell_entry(name, self._here, self._read_local)]
-        try:
+        if is_data_uri(name):
+            return [inline_entry(name, None, self._settings.max_image_bytes)]
+        if self._local_name(name):
             return self._on_disk(name)
-        except OSError as error:
-            raise unreadable(name, error.strerror) from None
+        if manifests.suffix(path := name.partition("?")[0]) in manifests.SUFFIXES or archives.is_archive(path):
+            raise InferqError("bad_input", f"{redact(name)} is not an image. Download it, and name the file.")
+        return [location_entry(name, self._here, self._read_local)]
+
+    @staticmethod
+    def _local_name(name: str | Copy) -> str | None:
+        return name if isinstance(name, str) and not is_remote(name) else None
 
     def _path(self, name: str) -> Path:
         return Path(os.path.normpath(self._here / (path_of(name) if is_url(name) else name)))
 
-    def _on_disk(self, name: str) -> Iterable[InputRow | Chunk]:
-        path = self._path(name)
-        if name != STDIN and path.is_dir():
-            return self._walk(path, frozenset())
-        if name == STDIN or path.is_fifo():
-            label = "standard input" if name == STDIN else name
-            return self._manifest(label, self._kept(None if name == STDIN else path).open("rb"), self._here)
-        if name.lower().endswith(tars.SUFFIXES):
-            return self._tar(str(path), file_stamp(path.stat()), path.open("rb"))
-        if has_image_name(name) or (manifests.suffix(name) not in manifests.SUFFIXES and _starts_like_image(path)):
-            return [file_entry(str(path), path)]
-        return self._manifest(name, path.open("rb"), path.parent)
+    def _is_pipe(self, name: str) -> bool:
+        return name == STDIN or self._path(name).is_fifo()
 
-    def _kept(self, pipe: Path | None) -> Path:
-        """A copy of a pipe or of standard input, which could be read only once."""
-        if sum(name == STDIN or (not is_url(name) and self._path(name).is_fifo()) for name in self.names) > 1:
+    def _on_disk(self, name: str) -> Found:
+        file = LocalFile(self._path(name))
+        with _errors_named(name):
+            if self._is_pipe(name):
+                return self._copy(self._piped(name))
+            if file.path.is_dir():
+                return self._folder(file.name.rstrip("/") + "/", functools.partial(files.walk, file.path, self._out))
+            if archives.is_archive(name):
+                return self._shard(file, self._archive(file))
+            if has_image_name(name) or (manifests.suffix(name) not in manifests.SUFFIXES and file.may_be_image()):
+                return [file.entry()]
+        return [unread_entry(file.name)] if unread_format(name) else self._manifest(name, file)
+
+    def _piped(self, name: str) -> Copy:
+        """A pipe or standard input could be read only once."""
+        if sum(map(self._is_pipe, filter(None, map(self._local_name, self.names)))) > 1:
             raise InferqError("bad_input", "Only one source can be standard input or a pipe.")
-        if pipe is None and sys.stdin.isatty():
+        if name == STDIN and sys.stdin.isatty():
             raise InferqError("bad_input", "The source - is standard input, but nothing is piped to it.")
-        if self._stdin is None:
-            with (
-                pipe.open("rb") if pipe else open(sys.stdin.fileno(), "rb", closefd=False) as stream,
-                temporary.writing("A copy of the piped manifest"),
-                tempfile.NamedTemporaryFile(prefix="inferq-", delete=False) as copy,
-            ):
-                weakref.finalize(self, Path(copy.name).unlink, missing_ok=True)
-                shutil.copyfileobj(stream, copy)
-            self._stdin = Path(copy.name)
-        return self._stdin
+        if self._pipe is None:
+            with open(sys.stdin.fileno() if name == STDIN else self._path(name), "rb", closefd=name != STDIN) as pipe:
+                label, what = "standard input" if name == STDIN else name, "A copy of the piped manifest"
+                self._pipe = Copy(label, what, functools.partial(shutil.copyfileobj, pipe))
+        return self._pipe
 
-    def _walk(self, folder: Path, above: frozenset[Path]) -> Iterator[InputRow | Chunk]:
-        real = folder.resolve()
-        if real in above or (above and str(real) == self._out):
-            return
-        try:
-            with os.scandir(folder) as listing:
-                children = sorted((each.name, each.is_dir()) for each in listing)
-            for name, is_folder in children:
-                path = folder / name
-                if _is_hidden(name):
-                    self._skip()
-                elif is_folder:
-                    yield from self._walk(path, above | {real})
-                elif name.lower().endswith(".tar"):
-                    yield from self._tar(str(path), file_stamp(path.stat()), path.open("rb"))
-                elif has_image_name(name) or _starts_like_image(path):
-                    yield file_entry(str(path), path)
-                else:
-                    self._skip()
-        except OSError as error:
-            raise unreadable(str(error.filename or folder), error.strerror) from None
-
-    def _in_s3(self, uri: str) -> Iterator[InputRow | Chunk]:
+    def _in_s3(self, uri: str) -> Found:
         if has_image_name(uri):
-            yield InputRow(uri, uri)
-            return
+            return [InputRow(uri, uri)]
         # A caller who may not read local files acts through another's credentials, and is held to the workers' policy.
         if not self._read_local and not Policy(self._settings.fetch_allow).allows_s3(uri):
             raise InferqError("fetch_denied", f"{printable(uri, 300)} is outside INFERQ_FETCH_ALLOW.")
         stored = self._s3.head(uri) if split_uri(uri)[1] and not uri.endswith("/") else None
         if stored is None:
-            yield from self._prefix(uri.rstrip("/") + "/")
-        elif uri.lower().endswith(tars.SUFFIXES):
-            yield from self._tar(uri, object_stamp(stored), self._s3.open(stored))
-        elif stored.size and _IMAGE_START.match(self._s3.read(uri, 0, 16)):
-            yield InputRow(uri, uri)
-        else:
-            yield from self._manifest(uri, self._s3.open(stored), uri.rpartition("/")[0] + "/")
+            prefix = uri.rstrip("/") + "/"
+            return self._folder(prefix, functools.partial(files.listing, self._s3, prefix, self._out))
+        file = S3File(self._s3, stored)
+        if archives.is_archive(uri):
+            return self._shard(file, self._archive(file))
+        if stored.size and starts_like_image(self._s3.read(uri, 0, 16)):
+            return [InputRow(uri, uri)]
+        return [unread_entry(uri)] if unread_format(uri) else self._manifest(uri, file)
 
-    def _prefix(self, prefix: str) -> Iterator[InputRow | Chunk]:
-        empty = True
-        for stored in self._s3.objects(prefix):
-            empty = False
-            key = PurePosixPath(stored.uri[len(prefix) :])
-            if stored.uri.endswith("/") or (self._out != prefix and stored.uri.startswith(self._out)):
+    def _folder(self, folder: str, listing: Callable[[Callable[[], None]], Iterator[File]]) -> Found:
+        of_text = self._options.text_column is not None
+        with _errors_named(folder):
+            if folder not in self._contents:
+                self._contents[folder] = folders.content_of(folder, listing(lambda: None), of_text=of_text)
+            content = self._contents[folder]
+            for file in listing(self._skip):
+                name = file.name
+                if content == "pictures" and folders.is_picture(file):
+                    yield unread_entry(name) if unread_format(name) else file.entry()
+                elif folders.is_archive(file, content):
+                    yield from self._shard(file, self._archive(file))
+                elif folders.is_table(file, folder, content):
+                    partition = functools.partial(_with_constants, folders.partition(file, folder))
+                    yield from self._shard(file, map(partition, self._manifest(name, file)))
+                else:
+                    self._skip()
+
+    def _shard(self, file: File, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """What cannot be read of it is one failed row."""
+        try:
+            yield from chunks
+        except Unreadable as error:
+            self.damage = self.damage or error.message
+            yield Chunk([InputRow(storable(file.name), problem=(error.code, error.message))])
+
+    def _archive(self, file: File) -> Iterator[Chunk]:
+        with _errors_named(file.name), file.open() as stream:
+            try:
+                archive = archives.opened(stream)
+            except archives.ERRORS as error:
+                raise samples.damaged(file.name, error) from None
+            index = self._last_archive
+            if index is None or (index.file.name, index.stamp) != (file.name, file.stamp()):
+                index = samples.Samples(file, archive, self._settings.max_image_bytes, self._options.encoding)
+                self._last_archive = index
+            if not index.images and not index.damage and isinstance(archive, archives.Zip):
+                yield from self._zipped_manifests(file, archive)
+                return
+            self._refuse_if_text()
+            yield from index.chunks(archive, self._chunk_bytes)
+        self.skipped += index.skipped
+        if index.damage:
+            raise index.damage
+
+    def _zipped_manifests(self, file: File, archive: archives.Zip) -> Iterator[Chunk]:
+        members = [each for each in archive.members() if not any(map(files.is_hidden, each.name.split("/")))]
+        for member in members:
+            suffix, name = manifests.suffix(member.name), f"{file.name}#{member.name}"
+            if suffix not in manifests.SUFFIXES or (suffix == ".txt" and members[1:]):
+                self._skip()
                 continue
-            if any(map(_is_hidden, key.parts)):
-                self._skip()
-            elif key.suffix.lower() == ".tar":
-                yield from self._tar(stored.uri, object_stamp(stored), self._s3.open(stored))
-            elif has_image_name(key.name) or (stored.size and not key.suffix):
-                stamp = object_stamp(stored)
-                yield InputRow(stored.uri, stored.uri, size=stored.size, stamp=stamp.text, changed=stamp.changed)
-            else:
-                self._skip()
-        if empty:
-            raise InferqError("bad_input", f"There is nothing at {printable(prefix.rstrip('/'), 300)}.")
+            try:
+                yield from self._rows(name, name, archive.open(member), file.folder)
+            except archives.ERRORS as error:
+                raise samples.damaged(file.name, error) from None
 
-    def _manifest(self, name: str, file: IO[bytes], base: Path | str) -> Iterator[Chunk]:
+    def _copy(self, copy: Copy) -> Iterator[Chunk]:
+        return self._rows(copy.label, copy.label, copy.path.open("rb"), self._here)
+
+    def _manifest(self, shown: str, file: File) -> Iterator[Chunk]:
+        with _errors_named(shown):
+            yield from self._rows(shown, file.name, file.open(), file.folder)
+
+    def _rows(self, shown: str, label: str, stream: IO[bytes], base: Path | str) -> Iterator[Chunk]:
         self.manifest_folders.add(storable(str(base)))
-        with file:
-            entry = functools.partial(cell_entry, base=base, read_local=self._read_local)
-            of_text = self._options.text_column
-            column = Column(self._options.column, entry) if of_text is None else Column(of_text, text_entry, True)
-            yield from manifests.read(name, file, column, self._chunk_bytes)
+        options, is_text = self._options, self._options.text_column is not None
+        wanted = options.text_column if is_text else options.column
+        cells = Cells(wanted, is_text, base, label, self._read_local, self._settings.max_image_bytes)
+        with stream:
+            yield from manifests.read(shown, stream, cells, options.encoding, self._chunk_bytes)
 
-    def _tar(self, name: str, stamp: Stamp, file: IO[bytes]) -> Iterator[Chunk]:
-        with file:
-            if self._options.text_column is not None:
-                raise self._not_a_table()
-            yield from tars.read(name, file, stamp, self._settings.max_image_bytes, self._chunk_bytes, self._skip)
-
-    def _not_a_table(self) -> InferqError:
-        return InferqError(
-            "bad_input", f"--text-column reads CSV, TSV, JSON Lines and Parquet files, and {self.label} has images."
-        )
+    def _refuse_if_text(self) -> None:
+        if self._options.text_column is not None:
+            raise InferqError("bad_input", f"--text-column reads tables, and {self.label} has images.")
 
     def _skip(self) -> None:
         self.skipped += 1
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+@contextlib.contextmanager
+def _errors_named(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(str(error.filename or name), error.strerror) from None
 
 
-def _starts_like_image(path: Path) -> bool:
-    if not (path.is_file() and os.access(path, os.R_OK)):
-        return False
-    with path.open("rb") as file:
-        return bool(_IMAGE_START.match(file.read(16)))
+def _with_constants(values: dict[str, str | None], chunk: Chunk) -> Chunk:
+    own = [] if chunk.columns is None else chunk.columns.column_names
+    values = {name: value for name, value in values.items() if name not in own}
+    names = distinct([*own, *map(storable, values)])[len(own) :]
+    added = {
+        name: pa.repeat(pa.scalar(value and storable(value), pa.string()), len(chunk.entries))
+        for name, value in zip(names, values.values(), strict=True)
+    }
+    return Chunk(chunk.entries, with_columns(chunk.columns, added), chunk.row_bytes, chunk.source_column)

@@ -60,7 +60,7 @@ async def read(home: Folder, since: int) -> AsyncIterator[Changes]:
             chosen = np.array(part_content.generations(found[1])) > since
             table = found[1].replace_schema_metadata()
             if gone:
-                gone.difference_update(map(keys.as_key, keys.cells(table, key, len(table))))
+                gone.difference_update(keys.of_rows(table, key, len(table)))
             empty = table.schema.empty_table()
             if chosen.any():
                 vectors.append(part_content.stacked(found[0])[chosen])

@@ -19,7 +19,10 @@ STALE = "stale"
 
 
 class StagedRow(NamedTuple):
-    """One row for a worker: failed already if it has a `code`, else at `location`, or else a span of the pack."""
+    """One row for a worker: failed already if it has a `code`, else at `location`, or else in the pack.
+
+    With a `length`, it is only that span of the file.
+    """
 
     source: str
     size: int
@@ -92,7 +95,7 @@ class ShardInput:
 
     @property
     def pack_bytes(self) -> int:
-        return sum(task.length for task in self.tasks)
+        return sum(task.length for task in self.tasks if not task.location)
 
     def version(self, row: int) -> object:
         """What tells the row's file from another that has taken its place."""

@@ -53,3 +53,13 @@ def check_shrink(dropped: int, before: int) -> None:
             f"This update would drop {dropped:,} of the run's {before:,} rows. Is the input cut short, or its origin "
             "refusing downloads? The run stays as it was. If that is meant, add --allow-shrink.",
         )
+
+
+def check_whole(dropped: int, damage: str | None) -> None:
+    """The rows of a damaged shard cannot be told from rows that were removed."""
+    if dropped and damage:
+        raise InferqError(
+            "conflict",
+            f"{damage} Its rows may be among the {dropped:,} that this update would drop, so the run stays as it was. "
+            "Mend or remove that file, or add --allow-shrink.",
+        )
