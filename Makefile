@@ -14,7 +14,7 @@ else
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet $(2)
 endif
 
-.PHONY: demo test test-slow test-export lint chaos bench pins
+.PHONY: demo test test-slow test-export test-containers lint chaos bench pins
 
 .venv/.ready: pyproject.toml $(PINS)
 	@echo "Setting up .venv, once."
@@ -43,13 +43,16 @@ demo: .venv/.ready
 	@$(BIN)/python ops/demo.py demo
 
 test: .venv/.ready
-	$(BIN)/pytest $(PARALLEL) -m 'not export and not slow' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not export and not containers and not slow' $(ARGS)
 
 test-slow: .venv/.ready
 	$(BIN)/pytest $(PARALLEL) -m 'not export and slow' $(ARGS)
 
 test-export: .venv-export/.ready
 	.venv-export/bin/pytest -m export tests/models tests/pipelines $(ARGS)
+
+test-containers: .venv/.ready
+	$(BIN)/pytest -s --timeout 3600 -m containers tests/containers $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check

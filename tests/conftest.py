@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     for name, default in {"jobs": 1200, "rows": 1500, "faults": 8, "seed": 1}.items():
         parser.addoption(f"--chaos-{name}", type=int, default=default)
+    parser.addoption("--stand-ins", action="store_true", help="make base images from Debian and conda-forge")
 
 
 @pytest.fixture(scope="session")

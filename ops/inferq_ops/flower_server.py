@@ -5,7 +5,7 @@ import sys
 from inferq.errors import InferqError
 from inferq.settings import Settings
 from inferq_worker import logs
-from inferq_worker.intake.celery_app import make_app
+from inferq_worker.celery_app import make_app
 
 USER = "inferq"
 

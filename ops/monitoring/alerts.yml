@@ -29,6 +29,13 @@ groups:
         annotations:
           summary: The queue is {{ $value | humanizePercentage }} full. Add workers.
 
+      - alert: InferqAppNearlyFull
+        expr: inferq_app_queue_jobs / ignoring (app) group_left inferq_app_queue_limit_jobs > 0.8
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The app {{ $labels.app }} has used {{ $value | humanizePercentage }} of its share of the queue.
+
       - alert: InferqRedisNearlyFull
         expr: inferq_redis_memory_bytes / inferq_redis_memory_limit_bytes > 0.8
         for: 2m
@@ -37,10 +44,10 @@ groups:
           summary: Redis will soon refuse jobs. Run `inferq jobs purge`, raise its maxmemory, or lower INFERQ_RECORD_SECONDS.
 
       - alert: InferqWorkerHung
-        expr: max_over_time(inferq_workers{health="hung"}[10m]) > 0
+        expr: increase(inferq_worker_hangs_total[10m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: A worker on {{ $labels.device }} ran past INFERQ_JOB_SECONDS and was replaced.
+          summary: A worker ran past INFERQ_JOB_SECONDS and was replaced. Its log names the job.
 
       # Bad URLs and bad images are the callers' faults, so they are left out.
       - alert: InferqModelFails

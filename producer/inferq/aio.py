@@ -49,6 +49,13 @@ class AsyncClient:
             self._deployments[place] = Deployment(self.settings)
         return self._deployments[place]
 
+    def as_app(self, app: str, token: str) -> "AsyncClient":
+        """For a gateway: a client on this event loop's connections, which acts for the app that has this token."""
+        view = self._connect().view(app, token=token, callback_secret=None)
+        client = AsyncClient(view.settings)
+        client._deployments[os.getpid(), asyncio.get_running_loop()] = view
+        return client
+
     @property
     def deployment(self) -> Deployment:
         """The connections that this client uses on the running event loop."""

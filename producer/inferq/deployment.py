@@ -1,6 +1,7 @@
 """One process's connections to a deployment, on one event loop."""
 
 import asyncio
+import copy
 import hashlib
 import os
 from collections.abc import Callable
@@ -25,6 +26,10 @@ from inferq.storage.source_stores import SourceStores
 CLIENT_PATIENCE = 4.0
 
 
+class GivenId(str):
+    """An idempotency key that is itself the job's id, as the id of a Celery task is."""
+
+
 def default_upload(name: str) -> messages.UploadRequest:
     return messages.UploadRequest(name, (), DEFAULT_SOURCES[name].removeprefix("hf:"), {"version": 1})
 
@@ -35,7 +40,8 @@ class Deployment:
         self.redis = RedisConnection(settings, patience)
         self.storage = storage or Storage(settings, patience)
         self.source_stores = SourceStores(self.storage)
-        self.layout = Layout(settings.bucket)
+        self.app = settings.app
+        self.layout = Layout(settings.bucket, settings.app)
         self.jobs = JobStore(self.redis)
         self.leases = Leases(self.redis)
         self.key_writes = KeyWrites(self.redis)
@@ -45,13 +51,23 @@ class Deployment:
         self.watcher = Watcher(self.redis, self.jobs, self._prefix)
         self.submitter = Submitter(self.redis, self.jobs, self.watcher)
 
+    def view(self, app: str | None, **changes: object) -> "Deployment":
+        """The same connections, for another app and with other settings."""
+        view = copy.copy(self)
+        view.settings = self.settings.model_copy(update={"app": app, **changes})
+        view.app, view.layout = app, Layout(self.settings.bucket, app)
+        return view
+
     def new_id(self, idempotency_key: str | None = None) -> str:
         """An id in the form of a UUID. The same idempotency key always gives the same one."""
+        if isinstance(idempotency_key, GivenId):
+            return str(idempotency_key)
         if idempotency_key is None:
             digits = self._prefix + os.urandom(12).hex()
         else:
             # Redis's channels span its databases, and waiters know a job by its id, so no two databases share an id.
             scope = b"%d\xff" % self.redis.database if self.redis.database else b""
+            scope += self.app.encode() + b"\xfe" if self.app else b""
             digits = hashlib.sha256(scope + idempotency_key.encode(errors="surrogatepass")).hexdigest()
         return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
 
@@ -59,7 +75,7 @@ class Deployment:
         return self.settings.pool or (spec.pool if spec else DEFAULT_POOL)
 
     def route(self, kind: messages.Kind, spec: ModelSpec, asked: str | None = None) -> Route:
-        return Route(kind, spec.ref, self.pool_for(spec), spec.trial_seconds, asked or spec.ref)
+        return Route(kind, spec.ref, self.pool_for(spec), spec.trial_seconds, asked or spec.ref, app=self.app)
 
     def upload_route(self, name: str, pool: str | None = None) -> Route:
         return Route("upload", name, self.settings.pool or pool or DEFAULT_POOL)

@@ -9,8 +9,9 @@ from inferq import keyed, tensors
 from inferq.deployment import Connect
 from inferq.display import printable
 from inferq.errors import InferqError
-from inferq.specs import ModelSpec
+from inferq.specs import ModelSpec, split_ref
 from inferq.storage.layout import file_name
+from inferq.submission import erasure
 from inferq.tensors import Array
 
 
@@ -55,9 +56,17 @@ class AsyncEmbeddings:
         await keyed.write(deployment, uri, tensors.to_npy(vector), await deployment.jobs.stamp())
         return uri
 
-    async def delete(self, model: str, key: str, *, output: str | None = None) -> bool:
-        """Answers whether there was anything to delete. Earlier jobs for the key leave it deleted."""
+    async def delete(self, model: str, key: str, *, output: str | None = None, purge: bool = False) -> bool:
+        """Answers whether there was anything to delete. Earlier jobs for the key leave it deleted.
+
+        `purge` removes the key from every version and output of the model, with its copies by hash and its jobs.
+        """
         deployment = self._connect()
+        if purge:  # A model that has been removed leaves its embeddings.
+            spec = await deployment.catalog.find(model)
+            if not spec and not await deployment.storage.children(deployment.layout.versions(split_ref(model)[0])):
+                await deployment.model(model)
+            return await erasure.purge(deployment, spec.name if spec else split_ref(model)[0], key)
         _, uri = await self._locate(model, key, output)
         try:
             existed = await keyed.read(deployment, uri) is not None

@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from inferq import records, tensors
+from inferq import messages, records, tensors
 from inferq.deployment import Connect
 from inferq.errors import InferqError, WaitTimeout
 from inferq.jobstore.jobs import unknown_job
 from inferq.jobstore.leases import unserved
-from inferq.jobstore.submitter import NewJob
+from inferq.jobstore.submitter import NewJob, Route
 from inferq.records import JobStatus, Record
-from inferq.submission import callbacks
 
 T = TypeVar("T")
 J = TypeVar("J", bound="AsyncJob[Any]")
@@ -139,12 +138,13 @@ class AsyncJob(Generic[T]):
             raise InferqError("conflict", f"Job {self.id} is {status.state}; only a job that failed can be retried.")
         if status.kind == "upload":
             route = deployment.upload_route(status.model)
-        elif status.kind == "callback":
-            route = callbacks.route(status.pool)
+        elif status.kind in ("callback", "link"):
+            route = Route(status.kind, status.kind, status.pool)
         else:
             spec = await deployment.model(status.model)
             route = deployment.route(status.kind, spec)._replace(tower=status.kind == "text" and bool(spec.tower))
-        new_job = NewJob(deployment.new_id(), route, request, status.source)
+        key = getattr(messages.decode(status.kind, request), "key", None) if status.kind in ("embed", "text") else None
+        new_job = NewJob(deployment.new_id(), route._replace(app=status.app), request, status.source, key=key)
         before, after = map(deployment.layout.staging, (self.id, new_job.id))
         if staged := [each.uri async for each in deployment.storage.objects(before)]:
             await deployment.jobs.note_staging([new_job.id], deployment.settings.record_seconds + 3600)

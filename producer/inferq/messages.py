@@ -9,6 +9,7 @@ import msgpack
 import orjson
 
 from inferq.errors import TooNew
+from inferq.specs import TOWER
 
 FORMAT = 1
 INLINE_INPUT_BYTES = 256 * 1024
@@ -16,7 +17,7 @@ INLINE_UNSTORED_BYTES = 8 << 20
 """For the image of a job that is to write nothing to S3."""
 CONTENT_TYPE = "application/x-msgpack"
 
-Kind = Literal["embed", "text", "rerank", "infer", "upload", "shard", "callback"]
+Kind = Literal["embed", "text", "rerank", "infer", "upload", "shard", "callback", "link"]
 Packed = tuple[str, Sequence[int], bytes | list[str | bytes]]
 """A tensor's type, shape and data: little-endian bytes in row-major order, or a flat list for strings."""
 
@@ -120,7 +121,14 @@ class CallbackRequest(NamedTuple):
     key: bytes | None = None
 
 
-Request = EmbedRequest | TextRequest | InferRequest | UploadRequest | ShardRequest | CallbackRequest
+class LinkRequest(NamedTuple):
+    """Asks that the outcome of `job` go to the Celery tasks in `following`, which is JSON."""
+
+    job: str
+    following: str
+
+
+Request = EmbedRequest | TextRequest | InferRequest | UploadRequest | ShardRequest | CallbackRequest | LinkRequest
 REQUESTS: dict[Kind, type[Request]] = {
     "embed": EmbedRequest,
     "text": TextRequest,
@@ -129,6 +137,7 @@ REQUESTS: dict[Kind, type[Request]] = {
     "upload": UploadRequest,
     "shard": ShardRequest,
     "callback": CallbackRequest,
+    "link": LinkRequest,
 }
 
 
@@ -153,19 +162,28 @@ def task_name(kind: Kind) -> str:
 
 
 def envelope(
-    kind: Kind, model: str, requests: Sequence[bytes], *, jobs: Sequence[str] = (), part: str = "", tower: bool = False
+    kind: Kind,
+    model: str,
+    requests: Sequence[bytes],
+    *,
+    jobs: Sequence[str] = (),
+    part: str = "",
+    tower: bool = False,
+    app: str | None = None,
 ) -> str:
     """A message as kombu keeps it in Redis. With `tower`, it is for the text half of its model.
 
     The `inferq_` headers are what the Lua scripts read, by pattern, to settle jobs whatever the body holds.
     """
     task_id = jobs[0] if len(jobs) == 1 else str(uuid.uuid4())
-    body = msgpack.packb([[list(requests)], {"model": model, **({"tower": True} if tower else {})}, {}])
+    options = {name: value for name, value in (("model", model), ("tower", tower), ("app", app)) if value}
+    body = msgpack.packb([[list(requests)], options, {}])
     headers = {
         "inferq_jobs": " ".join(jobs),
         "inferq_part": part,
         "inferq_history": "",
         "inferq_format": FORMAT,
+        "inferq_owner": f"{model}{f'/{TOWER}' * tower} {app or ''}",
         "lang": "py",
         "task": task_name(kind),
         "id": task_id,

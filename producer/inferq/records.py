@@ -61,6 +61,7 @@ class JobStatus:
     tokens: int = 0
     truncated: int = 0
     """How many of its texts were longer than the model takes, and were cut."""
+    app: str | None = None
 
     @property
     def done(self) -> bool:
@@ -126,13 +127,15 @@ def is_final(raw: bytes) -> bool:
     return raw.startswith(_FINAL_HEADS)
 
 
-def tail(job_id: str, kind: Kind, model: str, pool: str | None, source: str | None, digest: str | None) -> str:
+def tail(
+    job_id: str, kind: Kind, model: str, pool: str | None, app: str | None, source: str | None, digest: str | None
+) -> str:
     """The fixed fields. The submit script adds the time and the closing brace."""
     extra = ""
-    for name, value in (("pool", pool), ("source", source), ("digest", digest)):
+    for name, value in (("pool", pool), ("app", app), ("source", source), ("digest", digest)):
         if value:
             extra += f',"{name}":{_encode(value)}'
-    return f',"task_id":"{job_id}","format":{FORMAT},"kind":"{kind}","model":"{model}"{extra}'
+    return f',"task_id":{_encode(job_id)},"format":{FORMAT},"kind":"{kind}","model":"{model}"{extra}'
 
 
 def final_heads(outcomes: Sequence[Mapping[str, Any]] | InferqError, **details: Any) -> tuple[State, list[str]]:

@@ -29,7 +29,7 @@ from inferq.policy import Policy
 DEFAULT_POOL = "default"
 PRIVATE_POOL = "command-"
 """Begins the name of a pool that belongs to one command."""
-POOL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
+POOL_PATTERN = APP_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 
 
 def _split(value: object) -> object:
@@ -53,6 +53,14 @@ def _host(rule: str) -> str:
     return rule
 
 
+def _distinct_tokens(pairs: tuple[str, ...]) -> tuple[str, ...]:
+    names, secrets = ({each.split(":", 1)[at] for each in pairs} for at in (0, 1))
+    if not len(pairs) == len(names) == len(secrets):
+        raise ValueError("each app needs a name and a secret of its own")
+    return pairs
+
+
+AppToken = Annotated[str, Field(pattern=APP_PATTERN.removesuffix("$") + r":[!-~]+$")]
 Host = Annotated[str, AfterValidator(_host)]
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")]
 HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$")]
@@ -98,6 +106,7 @@ class Settings(BaseSettings):
     aws_region: str | None = _aws("aws_region", "aws_default_region")
     pool: str | None = Field(None, pattern=POOL_PATTERN)
 
+    app: str | None = Field(None, pattern=APP_PATTERN)
     fetch_allow: Words = ()
     fetch_proxy: str | None = Field(None, repr=False, pattern=r"^https?://")
     fetch_no_proxy: Annotated[tuple[Host, ...], NoDecode, BeforeValidator(_split)] = ()
@@ -111,6 +120,9 @@ class Settings(BaseSettings):
     allow_python_models: bool = False
     gpu_decode: bool = True
     token: str | None = Field(None, repr=False)
+    app_tokens: Annotated[tuple[AppToken, ...], NoDecode, BeforeValidator(_split), AfterValidator(_distinct_tokens)] = (
+        Field((), repr=False)
+    )
     flower_password: str | None = Field(None, repr=False)
     callback_secret: str | None = Field(None, repr=False)
     cors_origins: Words = ()
@@ -152,6 +164,11 @@ class Settings(BaseSettings):
         except ValidationError as error:
             problem = error.errors()[0]
             raise InferqError("bad_input", f"{_variable(str(problem['loc'][0]))} is wrong: {problem['msg']}.") from None
+
+    @property
+    def max_app_jobs(self) -> int:
+        """The apps, and all other callers together, have equal shares."""
+        return max(1, self.max_queued_jobs // (len(self.app_tokens) + 1))
 
     def joining(self, variables: Mapping[str, str]) -> Self:
         """These settings, aimed at the local stack that published `variables`."""

@@ -1,6 +1,6 @@
-"""Who may call: holders of the token or, with none, programs on this machine that are not web pages."""
+"""Who may call: holders of a token or, with none, programs on this machine that are not web pages."""
 
-import hmac
+import hashlib
 import ipaddress
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from inferq.errors import InferqError
-from inferq_gateway.web import error_reply
+from inferq_gateway.web import CALLER, OWNER, error_reply
 
 ASSETS = "/docs/assets"
 OPEN_PATHS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/docs", "/openapi.json"})
@@ -23,26 +23,42 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def bears(authorization: bytes, token: bytes) -> bool:
-    scheme, _, given = authorization.partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token)
+class Tokens:
+    """The gateway's own token, and one for each app. Callers go by their app's name, and by OWNER with the first."""
+
+    def __init__(self, token: str, app_tokens: Sequence[str]) -> None:
+        self.of_apps = dict(each.split(":", 1) for each in app_tokens)
+        if token in self.of_apps.values():
+            raise InferqError("bad_input", "An app in INFERQ_APP_TOKENS has the secret of INFERQ_TOKEN.")
+        self._callers = {_digest(secret.encode()): name for name, secret in {OWNER: token, **self.of_apps}.items()}
+
+    def caller(self, authorization: bytes) -> str | None:
+        scheme, _, given = authorization.partition(b" ")
+        return self._callers.get(_digest(given.strip())) if scheme.lower() == b"bearer" else None
+
+
+def _digest(secret: bytes) -> bytes:
+    """The time that looking this up takes says nothing of the secret."""
+    return hashlib.sha256(secret).digest()
 
 
 class Guard:
     """Answers a request that may not pass, before any of its body is read."""
 
-    def __init__(self, app: ASGIApp, token: str | None, origins: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, tokens: Tokens | None, origins: Sequence[str]) -> None:
         self._app = app
-        self._token = token.encode() if token else None
+        self._tokens = tokens
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._refusal(scope["path"], dict(scope["headers"])) or self._app)(scope, receive, send)
+        headers = dict(scope["headers"])
+        caller = scope[CALLER] = self._tokens.caller(headers.get(b"authorization", b"")) if self._tokens else OWNER
+        await (self._refusal(scope["path"], headers, caller) or self._app)(scope, receive, send)
 
-    def _refusal(self, path: str, headers: dict[bytes, bytes]) -> Response | None:
+    def _refusal(self, path: str, headers: dict[bytes, bytes], caller: str | None) -> Response | None:
         is_open = path in OPEN_PATHS or path.startswith(f"{ASSETS}/")
-        if self._token:
-            if is_open or bears(headers.get(b"authorization", b""), self._token):
+        if self._tokens:
+            if is_open or caller is not None:
                 return None
             return error_reply(path, InferqError("forbidden", NEEDS_TOKEN), 401)
         host, origin = headers.get(b"host", b"localhost").decode("latin-1"), headers.get(b"origin")

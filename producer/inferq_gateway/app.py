@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -19,7 +20,7 @@ from inferq_gateway import access, bodies, tensor_codec
 from inferq_gateway.kserve import codec, http
 from inferq_gateway.kserve.protocol import Protocol
 from inferq_gateway.routes import embeddings, health, jobs, models, predict, runs, submit, text
-from inferq_gateway.web import STOPPING, error_reply
+from inferq_gateway.web import OWNER, STOPPING, error_reply
 
 _ABOUT = (
     "A durable queue in front of ONNX Runtime. Submit a job, get its id at once, and fetch the result when it suits."
@@ -27,7 +28,8 @@ _ABOUT = (
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error, with its cause and its remedy."}}
 
 
-def make_app(kserve: Protocol, token: str | None) -> ASGIApp:
+def make_app(kserves: Mapping[str, Protocol], tokens: access.Tokens | None) -> ASGIApp:
+    """`kserves` has one for each caller."""
     api = FastAPIOffline(
         title="inferq",
         summary=_ABOUT,
@@ -39,16 +41,16 @@ def make_app(kserve: Protocol, token: str | None) -> ASGIApp:
         # The page would otherwise send its address to swagger.io's validator.
         swagger_ui_parameters={"validatorUrl": None},
     )
-    api.state.service, api.state.kserve = kserve.service, kserve
+    api.state.kserves, api.state.services = kserves, {caller: each.service for caller, each in kserves.items()}
     # predict comes before models, whose upload route would take NAME:predict for a name.
     for part in (text, submit, jobs, embeddings, runs, predict, models, http, health):
         api.include_router(part.router)
     for kind in (InferqError, RequestValidationError, HTTPException, ClientDisconnect):
         api.add_exception_handler(kind, _answer_error)
-    if token:
+    if tokens:
         _describe_token(api)
-    origins = kserve.service.settings.cors_origins
-    app = access.Guard(_answering_at_shutdown(http.InferShortcut(api, kserve)), token, origins)
+    origins = kserves[OWNER].service.settings.cors_origins
+    app = access.Guard(_answering_at_shutdown(http.InferShortcut(api, kserves)), tokens, origins)
     if not origins:
         return app
     exposed = ["Location", "Retry-After", "Content-Disposition", codec.HEADER_LENGTH]

@@ -16,6 +16,7 @@ from inferq_gateway.memory import costs, spool
 from inferq_gateway.memory.budget import FREE_BYTES
 from inferq_gateway.memory.costs import Format
 from inferq_gateway.service import Service
+from inferq_gateway.web import OWNER
 
 T = TypeVar("T")
 
@@ -136,7 +137,7 @@ async def _read_large(service: Service, request: Request, limit: int, form: Form
 
 
 async def read_json(request: Request) -> Any:
-    service: Service = request.app.state.service
+    service: Service = request.app.state.services[OWNER]
     data = await read(service, request, min(_JSON_BYTES, service.settings.max_request_bytes), costs.JSON)
     return await tensor_codec.sized(len(data), tensor_codec.loads, data) if data else {}
 

@@ -21,7 +21,9 @@ from inferq_gateway.http_connection import Connection
 from inferq_gateway.kserve import rpc
 from inferq_gateway.kserve.intake import Intake
 from inferq_gateway.kserve.protocol import Protocol
+from inferq_gateway.memory.budget import Budget
 from inferq_gateway.service import Service
+from inferq_gateway.web import OWNER
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,8 @@ def serve(settings: Settings, host: str, port: int, grpc_port: int, *, no_token:
         )
     prepare_to_serve()
     allocator.configure()
-    uvloop.run(_serve(settings, host, port, grpc_port, None if no_token else settings.token))
+    tokens = None if no_token else access.Tokens(settings.token or "", settings.app_tokens)
+    uvloop.run(_serve(settings, host, port, grpc_port, tokens))
 
 
 class _Http(uvicorn.Server):
@@ -58,12 +61,13 @@ async def _watch_clients(http: _Http, intake: Intake, limit: float) -> None:
             cast(Connection, connection).tick(seconds, limit)
 
 
-async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token: str | None) -> None:
+async def _serve(settings: Settings, host: str, port: int, grpc_port: int, tokens: access.Tokens | None) -> None:
     async with AsyncClient(settings) as q:
-        service = Service(q)
-        kserve = Protocol(service)
+        budget, apps = Budget(settings), tokens.of_apps if tokens else {}
+        clients = {OWNER: q} | {app: q.as_app(app, token) for app, token in apps.items()}
+        kserves = {caller: Protocol(Service(client, budget)) for caller, client in clients.items()}
         config = uvicorn.Config(
-            make_app(kserve, token),
+            make_app(kserves, tokens),
             http=Connection,
             ws="none",
             lifespan="off",
@@ -76,8 +80,8 @@ async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token
             timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
-        intake = Intake(service.budget, settings)
-        http, grpc = _Http(config), rpc.make_server(kserve, intake, token)
+        intake = Intake(budget, settings)
+        http, grpc = _Http(config), rpc.make_server(kserves, intake, tokens)
         family, address = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
         try:
             listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -101,4 +105,4 @@ async def _serve(settings: Settings, host: str, port: int, grpc_port: int, token
         http.should_exit = True
         await asyncio.gather(serving, grpc.stop(_GRACE_SECONDS))
         await asyncio.gather(*http.server_state.tasks, return_exceptions=True)
-        await service.close()
+        await asyncio.gather(*(each.service.close() for each in kserves.values()))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from inferq.aio import AsyncClient
 from inferq.concurrency.background import Background
@@ -50,13 +50,13 @@ async def _emptying(inputs: Tensors, work: Awaitable[T]) -> T:
 
 
 class Service:
-    """Must be made on the event loop that serves."""
+    """For one caller: an app, or the owner. It must be made on the event loop that serves."""
 
-    def __init__(self, q: AsyncClient) -> None:
+    def __init__(self, q: AsyncClient, budget: Budget) -> None:
         self.q = q
         self.settings = q.settings
         self.deployment = q.deployment
-        self.budget = Budget(q.settings)
+        self.budget = budget
         self._connect = lambda: self.deployment
         self.spawn = Background()
         self._grouper: RequestGrouper[list[NewJob], bytes] = RequestGrouper(
@@ -64,6 +64,14 @@ class Service:
         )
         self._delivered: list[str] = []
         self._withdrawals = Coalescer(self._withdraw_together)
+
+    async def job(self, job_id: str) -> AsyncJob[Any]:
+        """To an app, others' jobs do not exist."""
+        if app := self.deployment.app:
+            raw = await self.deployment.jobs.read(job_id)
+            if raw is None or Record(raw).status().app != app:
+                raise unknown_job(job_id)
+        return self.q.job(job_id)
 
     async def infer(
         self,

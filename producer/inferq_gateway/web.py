@@ -14,6 +14,9 @@ from inferq_gateway import tensor_codec
 from inferq_gateway.memory.budget import FREE_BYTES, Budget
 from inferq_gateway.service import Service
 
+CALLER, OWNER = "inferq.caller", ""
+"""The key in a request's scope that has its app's name, and the name for the gateway's own token."""
+NOT_FOR_APPS = "An app's token may submit jobs and call models. This needs the gateway's INFERQ_TOKEN."
 STATUSES: dict[Code, int] = {
     "bad_input": 400,
     "bad_image": 400,
@@ -40,11 +43,17 @@ _SLICE_BYTES = 256 * 1024
 
 
 async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
+    service: Service = request.app.state.services[request.scope[CALLER] or OWNER]
     return service
 
 
+async def _owner_only(request: Request) -> None:
+    if request.scope[CALLER] != OWNER:
+        raise InferqError("forbidden", NOT_FOR_APPS)
+
+
 ServiceDep = Annotated[Service, Depends(_service)]
+OWNER_ONLY = [Depends(_owner_only)]
 Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the end before answering.")]
 
 

@@ -138,7 +138,7 @@ def test_a_worker_leaves_what_it_does_not_understand_and_says_so(q, stack, cli):
         "has format 2": lambda text: text.replace(b'"inferq_format":1', b'"inferq_format":2'),
         "of a kind": lambda text: text.replace(b"inferq.embed", b"inferq.dream"),
         "the field 'colour'": lambda text: with_body(text, add_field),
-        "the option 'app'": lambda text: with_body(text, lambda body: body[1].update(app="shop")),
+        "the option 'rush'": lambda text: with_body(text, lambda body: body[1].update(rush=True)),
     }
     server, jobs, originals = redis_of(stack), [], []
     with Client(stack.settings, pool="later") as later:

@@ -97,13 +97,15 @@ class Worker:
 
     async def _report(self) -> None:
         context, held = self._context, {delivery.lease: delivery for delivery in self._dispatcher.tasks}
-        context.redis_is_short, lost = await context.leases.heartbeat(self._describe(), list(held))
+        costs = {model: seconds / context.cores for model, seconds in context.backlog.costs.items()}
+        leases = [*held, *self._dispatcher.adopting]
+        context.redis_is_short, lost = await context.leases.heartbeat(self._describe(), leases, costs)
         if time.monotonic() - self._reported_at > self._settings.lease_seconds:
             self._redis_since = time.monotonic()
         self._reported_at = time.monotonic()
         self._reported.set()
         context.models.evict()
-        if gone := [held[lease] for lease in lost if held[lease] in self._dispatcher.tasks]:
+        if gone := [held[lease] for lease in lost if held.get(lease) in self._dispatcher.tasks]:
             log.warning("Lost the lease on %d message(s), which another worker will run.", len(gone))
             await self._dispatcher.cancel(gone, 0)
 

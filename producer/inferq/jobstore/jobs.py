@@ -1,6 +1,7 @@
 """Reads, lists, cancels and forgets jobs."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.jobstore import keys
 from inferq.jobstore.connection import RedisConnection
+from inferq.messages import Kind
 from inferq.records import JobStatus, Record, State
 from inferq.settings import DEFAULT_POOL
 
@@ -33,6 +35,11 @@ def unknown_job(job_id: str) -> InferqError:
     return InferqError("unknown_job", f"There is no job {printable(job_id, 80)}. Its record may have expired.")
 
 
+def key_digest(model: str, app: str | None, key: str) -> str:
+    """Stands for a caller's key in all versions of a model."""
+    return hashlib.blake2b(f"{model.partition(':')[0]} {app or ''} {key}".encode(), digest_size=12).hexdigest()
+
+
 class JobStore:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
@@ -51,6 +58,27 @@ class JobStore:
         state, heads = records.final_heads(InferqError("cancelled", "The job was cancelled."), finished_at=time.time())
         ending = {"state": state, "ids": ids, "heads": heads * len(ids)}
         await self._redis.run("cancel", durable=True, ending=ending, seconds=self._seconds)
+
+    async def revoke(self, ids: Sequence[str]) -> None:
+        """Cancels these jobs, and the tasks with these ids that have yet to become jobs."""
+        for each in ids:
+            await self._redis.do("SET", (keys.REVOKED + each).encode(errors="replace"), "", "EX", self._seconds)
+        await self.cancel(ids)
+
+    async def was_revoked(self, task_id: str) -> bool:
+        return bool(await self._redis.do("EXISTS", keys.REVOKED + task_id))
+
+    async def refuse(self, task_id: str, state: State, head: str, kind: Kind) -> None:
+        """Records the end of a task that never became a job."""
+        record = head + records.tail(task_id, kind, "", None, None, None, None) + "}"
+        await self._redis.run("refuse", id=task_id, state=state, record=record, seconds=self._seconds)
+
+    async def of_key(self, digest: str) -> set[str]:
+        return {each.decode() for each in await self._redis.do("SMEMBERS", keys.KEYED + digest)}
+
+    async def tally(self, key: str) -> dict[str, float]:
+        """One of the hashes of numbers in `keys`."""
+        return {field.decode(): float(value) for field, value in (await self._redis.do("HGETALL", key)).items()}
 
     async def _forget(self, ids: list[str]) -> list[bool]:
         return list(map(bool, await self._redis.run("forget", ids=ids)))
@@ -115,7 +143,7 @@ class JobStore:
             open_jobs=await do("ZCARD", keys.OPEN),
             oldest_seconds=max(now - float(submitted or now), 0),
             ended={state: await do("ZCOUNT", keys.ENDED + state, now, "+inf") for state in records.FINAL_STATES},
-            messages={pool: await do("LLEN", keys.QUEUE + pool) for pool in pools},
+            messages=dict(zip(pools, await self._redis.run("waiting", pools=pools), strict=True)),
             redis_bytes=memory["used_memory"],
             redis_limit=memory.get("maxmemory", 0),
         )

@@ -1,6 +1,6 @@
 """The workers' side of the queue: messages held under a lease, and the reports that say who is alive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from inferq.concurrency.coalescer import Coalescer
@@ -12,14 +12,16 @@ from inferq.settings import DEFAULT_POOL, PRIVATE_POOL
 from inferq.specs import Frozen
 
 Fate = Literal["crash", "hang"]
-Cause = Literal["origin", "deployment"]
-"""Where the fault lies for which a message waits."""
+Cause = Literal["origin", "deployment", "eta"]
+"""Where the fault lies for which a message waits, unless it waits for its time."""
 
 
 class ModelCounts(Frozen):
     """What one worker has done with one model since it started."""
 
     outcomes: dict[str, int] = {}
+    app_outcomes: dict[str, dict[str, int]] = {}
+    """Those of the `outcomes` that were for an app."""
     stage_seconds: dict[str, float] = {}
     batch_sizes: dict[int, int] = {}
 
@@ -86,6 +88,12 @@ class Deferral(NamedTuple):
     note: str
 
 
+class Dropped(NamedTuple):
+    """Ends the lease on a stock Celery app's task, which is not queued again."""
+
+    lease: str
+
+
 class Leases:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
@@ -96,13 +104,14 @@ class Leases:
         """Whether the worker has nothing in hand, so that the next message had best be its own."""
         self._checks: Coalescer[tuple[str, str], int] = Coalescer(lambda asked: redis.run("check_lease", asked=asked))
 
-    async def _finish(self, items: list[KeyWrite | Ending | Wait | Deferral | str]) -> list[bool]:
+    async def _finish(self, items: list[KeyWrite | Ending | Wait | Deferral | Dropped | str]) -> list[bool]:
         closed = await self._redis.run(
             "finish",
             writes=[(item.key, item.writer) for item in items if isinstance(item, KeyWrite)],
             endings=[item._asdict() for item in items if isinstance(item, Ending)],
             waits=[item._asdict() for item in items if isinstance(item, Wait)],
             deferrals=[item._asdict() for item in items if isinstance(item, Deferral)],
+            dropped=[item.lease for item in items if isinstance(item, Dropped)],
             leases=[item for item in items if isinstance(item, str)],
             idle=self.is_idle(),
             seconds=self._settings.record_seconds,
@@ -118,13 +127,16 @@ class Leases:
         """Notes that an item now runs by itself or, with an empty name, that none does."""
         await self._redis.run("mark_alone", lease=lease, item=item)
 
-    async def heartbeat(self, report: WorkerReport, leases: Sequence[str]) -> tuple[bool, list[str]]:
-        """Answers whether Redis is short of memory, and which of the leases are lost."""
+    async def heartbeat(
+        self, report: WorkerReport, leases: Sequence[str], costs: Mapping[str, float]
+    ) -> tuple[bool, list[str]]:
+        """Answers whether Redis is short of memory, and which of the leases are lost. `costs` are seconds per item."""
         short, lost = await self._redis.run(
             "heartbeat",
             worker=report.name,
             report=report.model_dump_json(),
             leases=leases,
+            costs=costs,
             pools=report.pools,
             private=PRIVATE_POOL,
             default_pool=DEFAULT_POOL,
@@ -142,6 +154,9 @@ class Leases:
     async def release_all(self, worker: str, fate: Fate | None) -> None:
         """Puts back all that a worker holds."""
         await self._redis.run("worker_leases", worker=worker, fate=fate)
+
+    async def count_hang(self) -> None:
+        await self._redis.do("INCR", keys.HANGS)
 
     async def deferred(self) -> list[tuple[Cause, str]]:
         """The cause and the note of messages that are set aside."""

@@ -11,7 +11,7 @@ from inferq.concurrency.coalescer import Coalescer
 from inferq.display import size
 from inferq.errors import InferqError
 from inferq.jobstore.connection import RedisConnection
-from inferq.jobstore.jobs import JobStore
+from inferq.jobstore.jobs import JobStore, key_digest
 from inferq.jobstore.watcher import Watcher
 from inferq.settings import DEFAULT_POOL
 
@@ -22,7 +22,10 @@ _MESSAGE_JOBS = {"embed": 32, "text": 64, "rerank": 16, "infer": 256}
 
 
 class Route(NamedTuple):
-    """What the jobs of one message have in common. They are accepted only if `asked` still means `model`."""
+    """What the jobs of one message have in common. They are accepted only if `asked` still means `model`.
+
+    The limits do not hold for jobs made from what `is_accepted` already: a stock Celery app's tasks.
+    """
 
     kind: messages.Kind
     model: str
@@ -30,6 +33,8 @@ class Route(NamedTuple):
     seconds: float = 0
     asked: str | None = None
     tower: bool = False
+    app: str | None = None
+    is_accepted: bool = False
 
 
 class NewJob(NamedTuple):
@@ -41,6 +46,7 @@ class NewJob(NamedTuple):
     source: str | None = None
     digest: str | None = None
     callback: "NewJob | None" = None
+    key: str | None = None
 
 
 class Submitter:
@@ -90,9 +96,11 @@ class Submitter:
             durable=True,
             messages=[_message(share) for share in shares],
             max_jobs=settings.max_queued_jobs,
+            max_app_jobs=settings.max_app_jobs,
+            seconds=settings.record_seconds,
             share=settings.max_redis_share,
         )
-        full = {answer: await self._full(answer) for answer in (b"memory", b"jobs") if answer in answers}
+        full = {answer: await self._full(answer) for answer in (b"memory", b"jobs", b"app") if answer in answers}
         refused = {
             id(new_job): error
             for share, answer in zip(shares, answers, strict=True)
@@ -104,6 +112,12 @@ class Submitter:
     async def _full(self, limit: bytes) -> InferqError:
         settings, counts = self._redis.settings, await self._jobs.counts()
         ended = sum(counts.ended.values())
+        if limit == b"app":
+            return InferqError(
+                "queue_full",
+                f"This app may have {settings.max_app_jobs:,} unfinished jobs, its share of INFERQ_MAX_QUEUED_JOBS. "
+                "Submit again later.",
+            )
         if limit == b"jobs":
             return InferqError(
                 "queue_full",
@@ -155,10 +169,21 @@ def _message(new_jobs: list[NewJob]) -> dict[str, object]:
         "pool": route.pool,
         "model": route.model,
         "asked": route.asked,
+        "app": route.app,
+        "is_accepted": route.is_accepted,
+        "keyed": {each.id: key_digest(route.model, route.app, each.key) for each in new_jobs if each.key},
         "ids": ids,
-        "tails": [records.tail(each.id, route.kind, route.model, pool, each.source, each.digest) for each in new_jobs],
+        "tails": [
+            records.tail(each.id, route.kind, route.model, pool, route.app, each.source, each.digest)
+            for each in new_jobs
+        ],
         "callbacks": {each.id: _message([each.callback]) for each in new_jobs if each.callback},
         "text": messages.envelope(
-            route.kind, route.model, [new_job.request for new_job in new_jobs], jobs=ids, tower=route.tower
+            route.kind,
+            route.model,
+            [new_job.request for new_job in new_jobs],
+            jobs=ids,
+            tower=route.tower,
+            app=route.app,
         ),
     }

@@ -24,7 +24,7 @@ from obstore.store import S3Store
 from inferq.settings import Settings, SourceStore
 from inferq.storage.failures import missing, superseded
 from inferq.storage.layout import split_uri
-from inferq.storage.s3 import ABSENT, STAMP, Storage, Stored, is_loopback
+from inferq.storage.s3 import ABSENT, ORIGINS, STAMP, Storage, Stored, is_loopback
 
 T = TypeVar("T")
 
@@ -62,18 +62,18 @@ class FastStorage(Storage):
     async def _head(self, uri: str) -> Stored:
         async def head(store: S3Store, key: str) -> Stored:
             found = await store.get_async(key, options={"head": True})
-            return Stored(uri, found.meta["size"], found.meta["e_tag"] or "", int(found.attributes.get(STAMP, 0)))
+            stamp, origins = int(found.attributes.get(STAMP, 0)), found.attributes.get(ORIGINS, "")
+            return Stored(uri, found.meta["size"], found.meta["e_tag"] or "", stamp, origins)
 
         return await self._fast(uri, head, partial(super()._head, uri))
 
-    async def _put(self, uri: str, data: bytes, stamp: int, expect: str | None) -> None:
+    async def _put(self, uri: str, data: bytes, metadata: dict[str, str], expect: str | None) -> None:
         mode: Any = "create" if expect == ABSENT else {"e_tag": expect} if expect else None
-        attributes = {STAMP: str(stamp)} if stamp else None
 
         async def put(store: S3Store, key: str) -> None:
-            await store.put_async(key, data, attributes=attributes, mode=mode, use_multipart=False)
+            await store.put_async(key, data, attributes=metadata or None, mode=mode, use_multipart=False)
 
-        await self._fast(uri, put, partial(super()._put, uri, data, stamp, expect))
+        await self._fast(uri, put, partial(super()._put, uri, data, metadata, expect))
 
     async def download(self, uri: str, file: IO[bytes]) -> None:
         async def stream(store: S3Store, key: str) -> None:

@@ -33,6 +33,7 @@ def split_uri(uri: str) -> tuple[str, str]:
 @dataclass(frozen=True)
 class Layout:
     bucket: str
+    app: str | None = None
 
     @property
     def models(self) -> str:
@@ -46,9 +47,13 @@ class Layout:
         """The folder of NAME or of NAME:VERSION."""
         return f"{self.models}{ref.replace(':', '/')}/"
 
+    def versions(self, name: str) -> str:
+        """The folder of a model's embeddings."""
+        return f"s3://{self.bucket}/embeddings/{name}/"
+
     def embeddings(self, ref: str, output: str | None = None) -> str:
         """`output` is given only where it is not the version's own choice."""
-        folder = f"s3://{self.bucket}/embeddings/{ref.replace(':', '/')}/"
+        folder = self.versions(ref.replace(":", "/")) + (f"app-{self.app}/" if self.app else "")
         return f"{folder}output-{file_name(output)}/" if output else folder
 
     def by_hash(self, ref: str, sha256: str, output: str | None) -> str:

@@ -1,8 +1,10 @@
 """S3 through boto3, which runs in threads and is safe across a fork."""
 
 import asyncio
+import math
 import os
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,7 +28,8 @@ T = TypeVar("T")
 
 ABSENT = "*"
 """As the `expect` of a put: the object must not exist yet."""
-STAMP = "inferq-stamp"
+STAMP, ORIGINS = "inferq-stamp", "inferq-origins"
+LINK_SECONDS = 3600
 _THREADS = 16
 
 
@@ -36,6 +39,8 @@ class Stored:
     size: int
     etag: str
     stamp: int = 0
+    origins: str = ""
+    """See inferq/keyed.py."""
 
 
 class Storage:
@@ -88,26 +93,29 @@ class Storage:
             return found
 
         found = await self._call(uri, head)
-        stamps = [value for name, value in found["Metadata"].items() if name.lower() == STAMP]
-        return Stored(uri, found["ContentLength"], found["ETag"], int(stamps[0]) if stamps else 0)
+        metadata = {name.lower(): value for name, value in found["Metadata"].items()}
+        return Stored(
+            uri, found["ContentLength"], found["ETag"], int(metadata.get(STAMP, 0)), metadata.get(ORIGINS, "")
+        )
 
-    async def put(self, uri: str, data: bytes, *, stamp: int = 0, expect: str | None = None) -> None:
+    async def put(self, uri: str, data: bytes, *, stamp: int = 0, origins: str = "", expect: str | None = None) -> None:
         """Raises Superseded unless the object's ETag is `expect`, if that is given."""
+        metadata = {name: str(value) for name, value in ((STAMP, stamp), (ORIGINS, origins)) if value}
         if expect is None or expect == ABSENT:
-            return await self._put(uri, data, stamp, expect)
+            return await self._put(uri, data, metadata, expect)
         bare = self._bare_etags
         try:
-            await self._put(uri, data, stamp, expect.strip('"') if bare else expect)
+            await self._put(uri, data, metadata, expect.strip('"') if bare else expect)
         except Superseded:
             # Ceph and Spaces refuse an ETag in its quotes, which other stores need.
             if bare or (found := await self.head(uri)) is None or found.etag != expect:
                 raise
-            await self._put(uri, data, stamp, expect.strip('"'))
+            await self._put(uri, data, metadata, expect.strip('"'))
             self._bare_etags = True
         return None
 
-    async def _put(self, uri: str, data: bytes, stamp: int, expect: str | None) -> None:
-        extra: dict[str, Any] = {"Metadata": {STAMP: str(stamp)}} if stamp else {}
+    async def _put(self, uri: str, data: bytes, metadata: dict[str, str], expect: str | None) -> None:
+        extra: dict[str, Any] = {"Metadata": metadata} if metadata else {}
         if expect:
             extra["IfNoneMatch" if expect == ABSENT else "IfMatch"] = expect
         await self._call(uri, lambda s3, at: s3.put_object(**at, Body=data, **extra))
@@ -161,12 +169,17 @@ class Storage:
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
 
-    async def link(self, uri: str, seconds: int = 3600) -> str:
+    async def link(self, uri: str) -> str:
         """A signed link, under the name by which users reach S3."""
         endpoint = self.settings.s3_public_endpoint or self.settings.s3_endpoint
         return await self._call(
-            uri, lambda _, at: self.client(endpoint).generate_presigned_url("get_object", at, seconds)
+            uri, lambda _, at: self.client(endpoint).generate_presigned_url("get_object", at, LINK_SECONDS)
         )
+
+    def links_expire_at(self) -> float:
+        """For a link that has just been made. It ends with the credentials that signed it, as a role's do."""
+        expiry = getattr(self.session().get_credentials(), "_expiry_time", None)
+        return min(time.time() + LINK_SECONDS, expiry.timestamp() if expiry else math.inf)
 
     async def ensure_bucket(self) -> None:
         def create(s3: "S3Client", at: dict[str, Any]) -> None:

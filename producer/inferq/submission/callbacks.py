@@ -16,10 +16,6 @@ from inferq.records import JobStatus
 _URL = re.compile(r"https?://[^\s/?#\ud800-\udfff][^\s\ud800-\udfff]{0,8000}", re.IGNORECASE)
 
 
-def route(pool: str) -> Route:
-    return Route("callback", "callback", pool)
-
-
 async def attached(
     deployment: Deployment, chunks: AsyncIterator[list[NewJob]], url: str | None
 ) -> AsyncIterator[list[NewJob]]:
@@ -35,7 +31,7 @@ def _attach(deployment: Deployment, new_job: NewJob, url: str) -> NewJob:
     # Redis and the workers get a key that is good for this job alone, never the secret.
     key = hmac.digest(secret.encode(), new_job.id.encode(), "sha256") if secret else None
     request = messages.encode(messages.CallbackRequest(new_job.id, url, key))
-    callback = NewJob(deployment.new_id(), route(new_job.route.pool), request, redact(url))
+    callback = NewJob(deployment.new_id(), Route("callback", "callback", new_job.route.pool), request, redact(url))
     digest = new_job.digest and hashlib.sha256(f"{new_job.digest}{url}".encode()).hexdigest()[:24]
     return new_job._replace(callback=callback, digest=digest)
 
@@ -43,4 +39,8 @@ def _attach(deployment: Deployment, new_job: NewJob, url: str) -> NewJob:
 async def describe(deployment: Deployment, status: JobStatus) -> dict[str, Any]:
     """A job as the gateway and callbacks report it. Only an embedding lies in S3 in a form that callers read."""
     uri = status.uri if status.kind in ("embed", "text") else None
-    return status.as_json() | {"uri": uri, "link": uri and await deployment.storage.link(uri)}
+    return status.as_json() | {"uri": uri} | linked(deployment, uri and await deployment.storage.link(uri))
+
+
+def linked(deployment: Deployment, link: str | None) -> dict[str, Any]:
+    return {"link": link, "link_expires_at": link and round(deployment.storage.links_expire_at())}

@@ -78,7 +78,7 @@ async def find_route(
     """There is no spec for a default model before its first use. The worker that takes the job adds it."""
     spec = cached_spec or await deployment.catalog.find(ref)
     if spec is None and (name := await deployment.awaited_default(ref)):
-        return None, Route(kind, f"{name}:1", deployment.pool_for(None))
+        return None, Route(kind, f"{name}:1", deployment.pool_for(None), app=deployment.app)
     spec = spec or await deployment.catalog.resolve(ref)
     return spec, deployment.route(kind, spec, ref if cached_spec else None)
 
@@ -111,7 +111,7 @@ async def embed_jobs(
         source, fields = await _image_fields(deployment, job_id, image, inline)
         request = template._replace(key=None if key is None else file_name(key), stamp=stamp, **fields)
         digest = None if idempotency_key is None else request_digest(ref, request._replace(stamp=0))
-        return NewJob(job_id, route, messages.encode(request), source, digest)
+        return NewJob(job_id, route, messages.encode(request), source, digest, key=request.key)
 
     for chunk in _chunks(_paired(images, keys), _UNBROKEN_JOBS):
         first = await deployment.jobs.stamp() if any(key is not None for _, key in chunk) else 0

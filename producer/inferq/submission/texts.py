@@ -94,4 +94,4 @@ async def jobs(
     digest = None if idempotency_key is None else request_digest(ref, request)
     if request.key:
         request = request._replace(stamp=await deployment.jobs.stamp())
-    yield [NewJob(deployment.new_id(idempotency_key), route, messages.encode(request), None, digest)]
+    yield [NewJob(deployment.new_id(idempotency_key), route, messages.encode(request), None, digest, key=request.key)]

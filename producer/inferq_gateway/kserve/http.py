@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends
@@ -16,7 +16,7 @@ from inferq.triton import config_fields
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.kserve import codec, protocol
 from inferq_gateway.kserve.protocol import Protocol
-from inferq_gateway.web import Json, WhileConnected, error_reply, result_reply
+from inferq_gateway.web import CALLER, OWNER, OWNER_ONLY, Json, WhileConnected, error_reply, result_reply
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,7 +49,7 @@ _CALL = {
 
 
 async def _protocol(request: Request) -> Protocol:
-    found: Protocol = request.app.state.kserve
+    found: Protocol = request.app.state.kserves[request.scope[CALLER] or OWNER]
     return found
 
 
@@ -93,16 +93,16 @@ async def infer(kserve: Kserve, request: Request, name: str, version: Version) -
 class InferShortcut:
     """Takes infer calls straight to `infer`: FastAPI's routing and injection would cost a third of the rate."""
 
-    def __init__(self, app: ASGIApp, kserve: Protocol) -> None:
+    def __init__(self, app: ASGIApp, kserves: Mapping[str, Protocol]) -> None:
         self._app = app
-        self._kserve = kserve
+        self._kserves = kserves
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         found = scope["method"] == "POST" and _INFER_PATH.fullmatch(scope["path"])
         if not found:
             return await self._app(scope, receive, send)
         try:
-            reply = await infer(self._kserve, Request(scope, receive), found[1], found[2])
+            reply = await infer(self._kserves[scope[CALLER]], Request(scope, receive), found[1], found[2])
         except InferqError as error:
             reply = error_reply(scope["path"], error)
         except ClientDisconnect:
@@ -158,14 +158,14 @@ async def repository_index(kserve: Kserve, request: Request) -> Response:
     return Json(await kserve.index(fields.get("ready") is True))
 
 
-@router.post("/repository/models/{name}/load")
+@router.post("/repository/models/{name}/load", dependencies=OWNER_ONLY)
 async def load_model(kserve: Kserve, request: Request, name: str) -> Response:
     fields = bodies.checked(dict[str, dict[str, Any]], await bodies.read_json(request))
     await kserve.load(name, fields.get("parameters", {}))
     return Response()
 
 
-@router.post("/repository/models/{name}/unload")
+@router.post("/repository/models/{name}/unload", dependencies=OWNER_ONLY)
 async def unload_model(kserve: Kserve, name: str) -> Response:
     await kserve.unload(name)
     return Response()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import grpc
@@ -18,10 +18,11 @@ from inferq_gateway.kserve.intake import Intake
 from inferq_gateway.kserve.protocol import Call, Protocol
 from inferq_gateway.memory.budget import FREE_BYTES
 from inferq_gateway.service import Inferred
-from inferq_gateway.web import STATUSES
+from inferq_gateway.web import NOT_FOR_APPS, OWNER, STATUSES
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _OPEN = ("ServerLive", "ServerReady")
+_OWNER_ONLY = ("RepositoryModelLoad", "RepositoryModelUnload")
 _STREAM_WINDOW = 256
 _UNTIMED = contextlib.nullcontext()
 _CODES = {
@@ -107,11 +108,25 @@ def _refusing(code: Any, message: str) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, kserve: Protocol, intake: Intake, token: str | None) -> None:
-        self._kserve, self._intake, self._budget = kserve, intake, kserve.service.budget
-        self._token = token.encode() if token else None
+class _Guard(grpc.GenericRpcHandler):  # type: ignore[misc]
+    def __init__(self, handlers: Mapping[str, "Handlers"], tokens: access.Tokens | None) -> None:
+        self._handlers, self._tokens = handlers, tokens
         self._unauthenticated = _refusing(grpc.StatusCode.UNAUTHENTICATED, access.NEEDS_TOKEN)
+        self._open = {f"/{_SERVICE.full_name}/{name}" for name in _OPEN}
+
+    def service(self, call: Any) -> Any:
+        caller: str | None = OWNER
+        if self._tokens and call.method not in self._open:
+            given = dict(call.invocation_metadata or ()).get("authorization", "")
+            caller = self._tokens.caller(given.encode(errors="replace"))
+        return self._unauthenticated if caller is None else self._handlers[caller].by_method.get(call.method)
+
+
+class Handlers:
+    """Those of one caller."""
+
+    def __init__(self, kserve: Protocol, intake: Intake, *, is_app: bool) -> None:
+        self._kserve, self._intake, self._budget = kserve, intake, kserve.service.budget
         no_memory = _refusing(grpc.StatusCode.UNIMPLEMENTED, protocol.NO_SHARED_MEMORY)
         no_settings = _refusing(grpc.StatusCode.UNIMPLEMENTED, protocol.NO_SETTINGS)
         handlers = {
@@ -124,15 +139,9 @@ class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
         }
         for method in _SERVICE.methods:
             handlers.setdefault(method.name, self._plain(method))
-        self._handlers = {f"/{_SERVICE.full_name}/{name}": handler for name, handler in handlers.items()}
-        self._open = {f"/{_SERVICE.full_name}/{name}" for name in _OPEN}
-
-    def service(self, call: Any) -> Any:
-        if self._token and call.method not in self._open:
-            given = dict(call.invocation_metadata or ()).get("authorization", "")
-            if not access.bears(given.encode(errors="replace"), self._token):
-                return self._unauthenticated
-        return self._handlers.get(call.method)
+        if is_app:
+            handlers |= dict.fromkeys(_OWNER_ONLY, _refusing(grpc.StatusCode.PERMISSION_DENIED, NOT_FOR_APPS))
+        self.by_method = {f"/{_SERVICE.full_name}/{name}": handler for name, handler in handlers.items()}
 
     def _plain(self, method: Any) -> Any:
         async def answer(context: Any) -> bytes:
@@ -233,7 +242,7 @@ class Handlers(grpc.GenericRpcHandler):  # type: ignore[misc]
             context.set_details("A reply was not read in 4 x INFERQ_GATEWAY_STALL_SECONDS. Read replies as they come.")
 
 
-def make_server(kserve: Protocol, intake: Intake, token: str | None) -> Any:
+def make_server(kserves: Mapping[str, Protocol], intake: Intake, tokens: access.Tokens | None) -> Any:
     options = {
         **intake.options(),
         # By default a second gateway would share the port, and a burst of calls would be partly cancelled.
@@ -241,5 +250,5 @@ def make_server(kserve: Protocol, intake: Intake, token: str | None) -> Any:
         "grpc.server.max_pending_requests": 100_000,
         "grpc.server.max_pending_requests_hard_limit": 100_000,
     }
-    handlers = [Handlers(kserve, intake, token)]
-    return grpc.aio.server(handlers=handlers, options=[(k, int(v)) for k, v in options.items()])
+    handlers = {caller: Handlers(each, intake, is_app=caller != OWNER) for caller, each in kserves.items()}
+    return grpc.aio.server(handlers=[_Guard(handlers, tokens)], options=[(k, int(v)) for k, v in options.items()])

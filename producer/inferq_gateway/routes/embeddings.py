@@ -83,8 +83,11 @@ def _array(body: bytes) -> Any:
 
 
 @router.delete(_BY_KEY, status_code=204)
-async def delete_embedding(service: ServiceDep, model: str, key: str, output: str | None = None) -> None:
-    if not await service.q.embeddings.delete(model, key, output=output):
+async def delete_embedding(
+    service: ServiceDep, model: str, key: str, output: str | None = None, purge: bool = False
+) -> None:
+    """`purge` removes the key from every version, with its copies by hash and its jobs."""
+    if not await service.q.embeddings.delete(model, key, output=output, purge=purge):
         raise InferqError("unknown_key", f"{model} has no embedding under the key '{printable(key, 200)}'.")
 
 

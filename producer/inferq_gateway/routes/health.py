@@ -5,7 +5,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import PlainTextResponse, Response
 
 from inferq_gateway import metrics
-from inferq_gateway.web import Json, ServiceDep
+from inferq_gateway.web import OWNER_ONLY, Json, ServiceDep
 
 router = APIRouter(tags=["Health"])
 
@@ -23,7 +23,7 @@ async def ready(service: ServiceDep) -> Response:
     return Json({"ready": all(checks.values()), **checks}, 200 if all(checks.values()) else 503)
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
+@router.get("/metrics", response_class=PlainTextResponse, dependencies=OWNER_ONLY)
 async def get_metrics(service: ServiceDep) -> Response:
     """The whole deployment's figures, for Prometheus."""
     return Response(await metrics.render(service.deployment), media_type=CONTENT_TYPE_LATEST)

@@ -35,7 +35,8 @@ class Job(BaseModel):
     state: State
     model: str
     error: Problem | None
-    link: str | None = Field(description="A signed link to the .npy or .npz of a job that succeeded, good for an hour.")
+    link: str | None = Field(description="A signed link to the .npy or .npz of a job that succeeded.")
+    link_expires_at: int | None = Field(description="In an hour, or sooner with the credentials of a role.")
     note: str | None = Field(description="Why a queued job is not moving.")
 
 
@@ -49,19 +50,19 @@ async def _status(job: AsyncJob[Any], request: Request, wait: float) -> JobStatu
 @router.get("/{id}", response_model=Job)
 async def get_job(service: ServiceDep, request: Request, id: str, wait: Wait = 0) -> Response:
     """Where the job stands."""
-    job = service.q.job(id)
+    job = await service.job(id)
     status = await _status(job, request, wait)
     described = await callbacks.describe(service.deployment, status)
     if status.kind == "infer" and status.state == "succeeded":
         with contextlib.suppress(InferqError):  # The state is worth having even while S3 is away.
-            described["link"] = await service.link_outputs(job)
+            described |= callbacks.linked(service.deployment, await service.link_outputs(job))
     return Json(described)
 
 
 @router.delete("/{id}", response_model=Job)
 async def cancel_job(service: ServiceDep, id: str) -> Response:
     """Cancels the job unless it has ended. The answer's `state` says which."""
-    job = service.q.job(id)
+    job = await service.job(id)
     await job.cancel()
     return Json(await callbacks.describe(service.deployment, await job.status()))
 
@@ -71,12 +72,12 @@ async def get_result(
     service: ServiceDep, request: Request, id: str, as_json: arrays.WantsJson, wait: Wait = 0
 ) -> Response:
     """An embedding as .npy or a model's outputs as .npz, or either as JSON. 409 unless the job has succeeded."""
-    job = service.q.job(id)
+    job = await service.job(id)
     status = await _status(job, request, wait)
     if status.state != "succeeded":
         unfinished = InferqError("conflict", f"Job {id} is still {status.state}. Add ?wait=SECONDS to wait for it.")
         return error_reply(request.scope["path"], status.error or unfinished, 409)
-    if status.kind == "callback":
+    if status.kind in ("callback", "link"):
         return Json({})
     if status.kind == "upload":
         return Json(dataclasses.asdict(await job.result()))

@@ -20,7 +20,7 @@ from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
 from inferq_gateway.memory import spool
 from inferq_gateway.routes.submit import Accepted
-from inferq_gateway.web import Json, ServiceDep, accepted
+from inferq_gateway.web import OWNER_ONLY, Json, ServiceDep, accepted
 
 router = APIRouter(prefix="/v1", tags=["Models"])
 
@@ -63,6 +63,7 @@ async def get_model(service: ServiceDep, name: str) -> Response:
 @router.post(
     "/models/{name}",
     status_code=202,
+    dependencies=OWNER_ONLY,
     response_model=Accepted,
     openapi_extra=bodies.described({bodies.BINARY: bodies.FILE, bodies.JSON: FromHub.model_json_schema()}),
 )
@@ -107,7 +108,7 @@ class _PassingFile(FileResponse):
             shutil.rmtree(Path(self.path).parent)
 
 
-@router.get("/models/{name}/download", response_class=FileResponse)
+@router.get("/models/{name}/download", response_class=FileResponse, dependencies=OWNER_ONLY)
 async def download_model(service: ServiceDep, name: str) -> Response:
     """The version as a .tar.gz of a Triton model folder."""
     with spool.disk_errors():
@@ -120,14 +121,17 @@ async def download_model(service: ServiceDep, name: str) -> Response:
     return _PassingFile(path, media_type="application/gzip", filename=path.name)
 
 
-@router.delete("/models/{name}", status_code=204)
+@router.delete("/models/{name}", status_code=204, dependencies=OWNER_ONLY)
 async def remove_model(service: ServiceDep, name: str) -> None:
     """Removes an alias, NAME:VERSION, or all versions of NAME. 409 while anything needs them."""
     await service.q.models.remove(name)
 
 
 @router.put(
-    "/aliases/{name}", status_code=204, openapi_extra=bodies.described({bodies.JSON: Alias.model_json_schema()})
+    "/aliases/{name}",
+    status_code=204,
+    dependencies=OWNER_ONLY,
+    openapi_extra=bodies.described({bodies.JSON: Alias.model_json_schema()}),
 )
 async def set_alias(service: ServiceDep, request: Request, name: str) -> None:
     await service.q.models.alias(name, bodies.checked(Alias, await bodies.read_json(request)).target)

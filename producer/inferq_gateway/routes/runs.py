@@ -16,9 +16,9 @@ from inferq.runs.output.folder import check_writable
 from inferq_gateway import bodies
 from inferq_gateway.bodies import Body
 from inferq_gateway.service import Service
-from inferq_gateway.web import Json, ServiceDep, Wait, WhileConnected, accepted
+from inferq_gateway.web import OWNER_ONLY, Json, ServiceDep, Wait, WhileConnected, accepted
 
-router = APIRouter(prefix="/v1/runs", tags=["Bulk runs"])
+router = APIRouter(prefix="/v1/runs", tags=["Bulk runs"], dependencies=OWNER_ONLY)
 
 _POLL_SECONDS = 0.25
 

@@ -177,10 +177,13 @@ class Supervisor:
             if silence > (3 * settings.lease_seconds if frozen else settings.job_seconds + _LATE_SECONDS):
                 log.error("Worker %s has not answered for %.0f s.", assignment.name, silence)
                 await _if_possible(self._leases.renew_all(assignment.name, report.but(health="hung")))
+                await _if_possible(self._leases.count_hang())
                 return "crash" if frozen else "hang"
             # Native code that keeps the interpreter's lock silences a healthy worker. Its jobs must still run once.
             if not frozen:
                 await _if_possible(self._leases.renew_all(assignment.name, report))
+        if status == HUNG:
+            await _if_possible(self._leases.count_hang())
         return None if status == 0 else "hang" if status == HUNG else "crash"
 
 

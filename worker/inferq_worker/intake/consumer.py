@@ -2,25 +2,28 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Callable
 from typing import Any
 
 import msgpack
 from celery import Task, bootsteps
-from celery.worker import consumer, control
+from celery.worker import consumer
 from kombu import Queue
 
 from inferq import messages
 from inferq.errors import InferqError, TooNew
 from inferq.jobstore import keys
+from inferq.settings import APP_PATTERN
 from inferq.specs import check_format, split_ref
+from inferq_worker.celery_app import make_app
 from inferq_worker.context import Context
 from inferq_worker.intake import transport
-from inferq_worker.intake.celery_app import make_app
+from inferq_worker.intake.controls import Controls
 from inferq_worker.jobs.dispatch import Dispatcher
 from inferq_worker.jobs.flower_events import Events
-from inferq_worker.work.backlog import Room
+from inferq_worker.work.backlog import EXPRESS, FOREIGN, Room
 from inferq_worker.work.delivery import Delivery, Taken
 from inferq_worker.work.errors import malformed
 
@@ -40,6 +43,7 @@ class Consumer:
         self._context = context
         self._dispatcher = dispatcher
         self._events = events
+        self._controls = Controls(context, dispatcher)
         self._loop = asyncio.get_running_loop()
         self.name = context.name
         self.pools = context.assignment.pools
@@ -64,6 +68,10 @@ class Consumer:
         cause = error if isinstance(error, InferqError) and error.code == "bad_input" else malformed(error)
         self._loop.call_soon_threadsafe(self._context.spawn, self._dispatcher.outcomes.refuse(taken, cause))
 
+    def adopt(self, taken: Taken, text: bytes) -> None:
+        load = self._context.backlog.admit(FOREIGN, EXPRESS, 1, taken.size)
+        self._loop.call_soon_threadsafe(self._dispatcher.adopt, taken, text, load)
+
     def _receive(self, message: Any, *_: object, **__: object) -> None:
         headers, context = message.headers, self._context
         taken: Taken = message.properties[transport.TAKEN]
@@ -75,29 +83,17 @@ class Consumer:
                 zip([taken.part] if kind == "shard" else headers["inferq_jobs"].split(), requests, strict=True)
             )
             wanted = named if kind == "shard" else {each: named[each] for each in taken.open_jobs}
-            if unknown := sorted(options.keys() - {"model", "tower"}):
+            if unknown := sorted(options.keys() - {"model", "tower", "app"}):
                 raise TooNew(f"The job's message has the option {unknown[0]!r}, which this inferq does not know.")
+            if (app := options.get("app")) is not None and not re.fullmatch(APP_PATTERN, app):
+                raise ValueError("its app has no valid name")
             delivery = Delivery(
-                context, context.backlog, taken, headers["id"], kind, model, wanted, bool(options.get("tower"))
+                context, context.backlog, taken, headers["id"], kind, model, wanted, bool(options.get("tower")), app
             )
         except Exception as error:
             self.refuse(taken, error)
         else:
             self._loop.call_soon_threadsafe(self._dispatcher.start, delivery)
-
-    def _replace_controls(self) -> None:
-        """Celery's own answers to these would show passwords in Flower, and revoke nothing."""
-        context, stock_stats = self._context, control.Panel.data["stats"]
-
-        def stats(state: Any, **_: object) -> dict[str, Any]:
-            return {**stock_stats(state), "broker": {"transport": "redis"}}
-
-        def revoke(_: Any, task_id: str | list[str], **__: object) -> dict[str, str]:
-            ids = [task_id] if isinstance(task_id, str) else task_id
-            self._loop.call_soon_threadsafe(context.spawn, context.jobs.cancel(ids))
-            return {"ok": "cancelling"}
-
-        control.Panel.data.update(conf=lambda *_, **__: context.assignment.model_dump(), stats=stats, revoke=revoke)
 
     def run(self) -> None:
         """Consumes until the process ends."""
@@ -121,7 +117,7 @@ class Consumer:
                 if self.timer:
                     self.timer.cancel()
 
-        self._replace_controls()
+        self._controls.install()
         for name in _KINDS:
             app.register_task(type(name, (Handed,), {"name": name})())
         app.steps["consumer"].add(Reporting)

@@ -20,6 +20,8 @@ from inferq_worker.work.delivery import Taken
 
 TAKEN = "inferq_taken"
 """The property under which a delivered message carries its `Taken`."""
+_ATTENTIVE_SECONDS = 3600
+"""Stock Celery apps ring no bell, so for this long after one of their tasks the worker looks more often."""
 _HEAD_START = 0.0005
 """Seconds in which the event loop has Python's lock to itself for what was just taken, and further messages gather."""
 
@@ -37,6 +39,7 @@ class Intake(Protocol):
     def check(self, message: Any) -> None: ...
 
     def refuse(self, taken: Taken, error: Exception) -> None: ...
+    def adopt(self, taken: Taken, text: bytes) -> None: ...
 
 
 class _Unacknowledged(stock.QoS):  # type: ignore[misc]
@@ -57,7 +60,7 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
     QoS = _Unacknowledged
     _intake: Intake
     _primed = False
-    _deaf_until = 0.0
+    _deaf_until = _attentive_until = 0.0
 
     def _brpop_start(self, timeout: float | None = None) -> None:
         """Sends the wait for a bell and, behind it, the take, which Redis runs the moment that the wait ends."""
@@ -65,7 +68,7 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
         room = intake.room()._asdict()
         bells = [
             f"worker:{intake.name}",
-            *(f"{kind}:{pool}" for kind in ("jobs", "shards") if room[kind] for pool in intake.pools),
+            *(f"{kind}:{pool}" for kind in ("jobs", "express", "shards") if room[kind] for pool in intake.pools),
         ]
         packed = arguments(
             lease=f"{intake.name}/{os.urandom(8).hex()}-",
@@ -75,7 +78,8 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
             **room,
         )
         # A new connection may find the script unknown, and the bells of waiting messages expired.
-        wait = ("BRPOP", *(keys.BELL + bell for bell in bells), 1) if self._primed else ("PING",)
+        seconds = 0.1 if time.monotonic() < self._attentive_until else 1
+        wait = ("BRPOP", *(keys.BELL + bell for bell in bells), seconds) if self._primed else ("PING",)
         take = ("EVALSHA", code.sha) if self._primed else ("EVAL", code.text)
         self._in_poll, self._brpop_sent_at, self._primed = connection, time.monotonic(), True
         connection.send_packed_command(connection.pack_commands([wait, (*take, 0, packed)]))
@@ -95,19 +99,24 @@ class _Leasing(stock.Channel):  # type: ignore[misc]
         finally:
             self._in_poll = None
         for lease, pool, text, *headers in leased:
-            jobs, part, history = (each.decode(errors="replace") for each in headers)
-            taken = Taken(lease.decode(), float(now), jobs.split(), part, len(text), history.split(), edition.decode())
-            self._hand_over(taken, pool, text)
+            jobs, part, history, how = (each.decode(errors="replace") for each in headers)
+            about = history.split(), edition.decode(), pool.decode(), how != "turn"
+            taken = Taken(lease.decode(), float(now), jobs.split(), part, len(text), *about)
+            if how == "foreign":
+                self._attentive_until = time.monotonic() + _ATTENTIVE_SECONDS
+                self._intake.adopt(taken, text)
+            else:
+                self._hand_over(taken, text)
         if leased:
             time.sleep(_HEAD_START)
         return True
 
-    def _hand_over(self, taken: Taken, pool: bytes, text: bytes) -> None:
+    def _hand_over(self, taken: Taken, text: bytes) -> None:
         try:
             message = orjson.loads(text)
             self._intake.check(message)
             message["properties"][TAKEN] = taken
-            deliver = self.connection._callbacks.get(keys.QUEUE + pool.decode())
+            deliver = self.connection._callbacks.get(keys.QUEUE + taken.pool)
             if deliver:  # If the consumer has just stopped, the lease runs out by itself.
                 deliver(message)
         except Exception as error:

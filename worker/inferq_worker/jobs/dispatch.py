@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import importlib
+from collections import deque
 
 from inferq.errors import InferqError
 from inferq_worker.context import Context
-from inferq_worker.jobs import callback, embed, infer, text, upload
+from inferq_worker.jobs import callback, celery_tasks, embed, infer, link, text, upload
 from inferq_worker.jobs.flower_events import Events
 from inferq_worker.jobs.outcomes import Outcomes
-from inferq_worker.work.backlog import Lane
+from inferq_worker.work.backlog import Lane, Load
 from inferq_worker.work.blame import explained, may_wait
-from inferq_worker.work.delivery import Delivery
+from inferq_worker.work.delivery import Delivery, Taken
 from inferq_worker.work.errors import WorkLost
 from inferq_worker.work.item import Item
 
@@ -22,7 +23,9 @@ _WORK = {
     "infer": infer.run,
     "upload": upload.run,
     "callback": callback.run,
+    "link": link.run,
 }
+_REMEMBERED_MESSAGES = 1000
 _OF_A_MODEL = ("embed", "text", "rerank", "infer")
 
 
@@ -36,10 +39,35 @@ class Dispatcher:
         self.tasks: dict[Delivery, asyncio.Task[None]] = {}
         self.left_to_blame: set[Delivery] = set()
         """Messages whose leases stay when their work is cancelled, since one of them made the worker hang."""
+        self.adopting: set[str] = set()
+        """The leases on stock Celery apps' tasks."""
+        self._handed_back: deque[tuple[str, list[str]]] = deque(maxlen=_REMEMBERED_MESSAGES)
 
     def start(self, delivery: Delivery) -> None:
         self.tasks[delivery] = task = asyncio.create_task(self._handle(delivery))
         task.add_done_callback(lambda _: self._finish(delivery))
+
+    def adopt(self, taken: Taken, text: bytes, load: Load) -> None:
+        async def adopting() -> None:
+            try:
+                await celery_tasks.adopt(self._context, taken, text)
+            finally:
+                self.adopting.discard(taken.lease)
+                self._context.backlog.remove(load)
+
+        self.adopting.add(taken.lease)
+        self._context.spawn(adopting())
+
+    async def revoke(self, ids: list[str]) -> None:
+        """Each is the id of a job, or of a message whose jobs Flower shows as one task."""
+        known = [*self._handed_back, *((each.id, list(each.unended)) for each in self.tasks)]
+        messages = {message: jobs for message, jobs in known if message in ids}
+        await self._context.jobs.revoke(ids)
+        if messages:
+            await self._context.jobs.cancel([job for jobs in messages.values() for job in jobs])
+            await self.cancel([each for each in self.tasks if each.id in messages], 0)
+        for message in messages:
+            self._events.revoked(message)
 
     async def cancel(self, deliveries: list[Delivery], seconds: float) -> None:
         """Stops work on these, giving them `seconds` to save what they can."""
@@ -54,6 +82,8 @@ class Dispatcher:
         self._context.backlog.remove(delivery.load)
         if (delivery.unended or not delivery.requests) and delivery not in self.left_to_blame:
             self.outcomes.hand_back(delivery)
+            if delivery.lane is Lane.JOBS:
+                self._handed_back.append((delivery.id, list(delivery.unended)))
 
     async def _handle(self, delivery: Delivery) -> None:
         try:
@@ -109,7 +139,7 @@ class Dispatcher:
                 return 1
         else:
             await self.outcomes.succeed(item, results)
-            if delivery.kind == "callback":  # Only one that failed is worth a record.
+            if delivery.kind in ("callback", "link"):  # Only one that failed is worth a record.
                 await context.jobs.forget(item.id)
             return 0
         # One job may be what failed the group, so each goes again by itself.

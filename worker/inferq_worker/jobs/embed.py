@@ -22,7 +22,7 @@ async def run(context: Context, item: Item) -> list[dict[str, Any]]:
         )
         if request.store is False:
             return [await storing.unstored(context, item, await compute())]
-        uri = context.layout.by_hash(ref, await image.sha256(), output)
+        uri = item.delivery.layout.by_hash(ref, await image.sha256(), output)
         npy = await storing.by_hash(context, item, uri, compute, reuse=request.reuse)
     return [await storing.stored(context, item, request, uri, npy, output)]
 

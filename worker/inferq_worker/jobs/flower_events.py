@@ -35,6 +35,9 @@ class Events:
             self._received(delivery, job_id, "1 job")
         self._add("failed", job_id, exception=f"{error.code}: {error}", traceback="")
 
+    def revoked(self, task_id: str) -> None:
+        self._add("revoked", task_id, terminated=True, signum=None, expired=False)
+
     def deferred(self, delivery: Delivery, note: str) -> None:
         self._add("retried", delivery.id, exception=note, traceback="")
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import PurePosixPath
 from typing import Any
 
 from inferq import keyed, tensors
@@ -55,8 +56,8 @@ async def stored(
     result: dict[str, Any] = {"uri": uri}
     if request.key:
         started, delivery = time.perf_counter(), item.delivery
-        result = {"uri": context.layout.by_key(delivery.ref, one_segment(request.key), output), "copy": uri}
-        holder = keyed.Holder(delivery.lease, item.id, lambda: delivery.check(item.id))
+        result = {"uri": delivery.layout.by_key(delivery.ref, one_segment(request.key), output), "copy": uri}
+        holder = keyed.Holder(delivery.lease, item.id, lambda: delivery.check(item.id), PurePosixPath(uri).stem)
         await keyed.write(context, result["uri"], npy, request.stamp, holder)
         item.spent("store", time.perf_counter() - started)
     if len(npy) <= INLINE_OUTPUT_BYTES and not context.redis_is_short:

@@ -28,6 +28,6 @@ async def run(context: Context, item: Item) -> list[dict[str, Any]]:
     # Texts that differ only where the tokenizer does not look have one embedding.
     digest = hashlib.sha256(msgpack.packb([request.single, [(each.ids, each.own) for each in tokens]])).hexdigest()
     output = TOWER if delivery.tower else None
-    uri = context.layout.by_hash(delivery.ref, digest, output)
+    uri = delivery.layout.by_hash(delivery.ref, digest, output)
     npy = await storing.by_hash(context, item, uri, compute, reuse=request.reuse)
     return [await storing.stored(context, item, request, uri, npy, output)]

@@ -11,6 +11,7 @@ from inferq_worker.work.item import Item
 class Stats:
     def __init__(self) -> None:
         self._outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._app_outcomes: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
         self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._batches: dict[str, Counter[int]] = defaultdict(Counter)
         self.items = 0
@@ -19,6 +20,8 @@ class Stats:
     def count(self, item: Item, outcome: str) -> None:
         self.items += len(item.ids)
         self._outcomes[item.delivery.model][outcome] += len(item.ids)
+        if item.delivery.app:
+            self._app_outcomes[item.delivery.model][item.delivery.app][outcome] += len(item.ids)
         seconds = self._seconds[item.delivery.model]
         for stage, spent in item.timings.items():
             seconds[stage] += spent
@@ -34,6 +37,11 @@ class Stats:
             for rows, count in list(sizes.items()):
                 self._batches[ref][1 << (rows - 1).bit_length()] += count
         return {
-            ref: ModelCounts(outcomes=outcomes, stage_seconds=self._seconds[ref], batch_sizes=self._batches[ref])
+            ref: ModelCounts(
+                outcomes=outcomes,
+                app_outcomes={app: dict(each) for app, each in self._app_outcomes[ref].items()},
+                stage_seconds=self._seconds[ref],
+                batch_sizes=self._batches[ref],
+            )
             for ref, outcomes in self._outcomes.items()
         }

@@ -11,9 +11,11 @@ from inferq.display import storable
 from inferq.errors import InferqError, TooNew
 from inferq.jobstore.leases import Cause, Deferral
 from inferq.messages import Kind
+from inferq.settings import DEFAULT_POOL
 from inferq.specs import TOWER
 from inferq.storage.conditional import put_unless_newer
-from inferq_worker.work.backlog import Backlog, Lane
+from inferq.storage.layout import Layout
+from inferq_worker.work.backlog import EXPRESS, Backlog, Lane
 from inferq_worker.work.errors import WorkLost, malformed
 
 _SHORTEST_DEFERRAL, _LONGEST_DEFERRAL = 1, 20
@@ -34,6 +36,8 @@ class Taken:
     size: int
     history: Sequence[str] = ()
     edition: str = ""
+    pool: str = DEFAULT_POOL
+    is_express: bool = False
 
     def waited(self, cause: Cause) -> float:
         """For how many seconds the message has waited out this cause. Time in the queue does not count."""
@@ -57,6 +61,7 @@ class Delivery:
     ref: str
     requests: dict[str, bytes]
     tower: bool = False
+    app: str | None = None
     began: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
@@ -71,7 +76,12 @@ class Delivery:
         self.progressed = False
         self._decoded: dict[str, Any] = {}
         # Counted at once, on Celery's thread, which is about to ask whether there is room for another.
-        self.load = self.backlog.admit(self.model, self.lane, len(self.requests), self.taken.size)
+        account = EXPRESS if self.taken.is_express else self.lane
+        self.load = self.backlog.admit(self.model, account, len(self.requests), self.taken.size)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.deployment.layout.bucket, self.app)
 
     def request(self, name: str) -> Any:
         """The request of a job or a part, of the type that goes with `kind`."""

@@ -24,6 +24,42 @@ local function header(message, name)
   return string.match(message, '"inferq_' .. name .. '": ?"([^"]*)"') or ''
 end
 
+-- Whether a stock Celery app wrote it.
+local function is_foreign(message)
+  return not string.find(message, '"inferq_jobs"', 1, true)
+end
+
+-- The model and the app of a message. Those of the first release name neither.
+local function owner(message)
+  local model, app = string.match(header(message, 'owner'), '^(%S*) (%S*)$')
+  return model or '', app or ''
+end
+
+local function subqueue(pool, model, app)
+  return SUBQUEUE .. pool .. ' ' .. model .. ' ' .. app
+end
+
+local function subqueues(pool)
+  local found = {FOREIGN .. pool}
+  for _, model in ipairs(call('ZRANGE', SHARES .. pool, 0, -1)) do
+    for _, app in ipairs(call('ZRANGE', SHARES .. pool .. ' ' .. model, 0, -1)) do
+      found[#found + 1] = subqueue(pool, model, app)
+    end
+  end
+  return found
+end
+
+-- Adds to a count in a hash, which holds none that is not above zero.
+local function add_count(key, field, count)
+  if call('HINCRBY', key, field, count) <= 0 then call('HDEL', key, field) end
+end
+
+local function count_open(model, pool, app, count)
+  add_count(NEEDS, model, count)
+  add_count(WORK, pool .. ' ' .. model, count)
+  if app then add_count(APP_JOBS, app, count) end
+end
+
 -- Records are matched, not parsed: Lua's JSON would turn [] into {}, and lose the digits of long numbers.
 local function status_of(record)
   return string.match(record or '', '^{"status":"(%u+)"')
@@ -96,7 +132,11 @@ end
 local function enqueue(push, pool, message)
   local attempt = string.match(header(message, 'part'), '^(.+)/')
   if not attempt then
-    if call(push, QUEUE .. pool, message) == 1 then call('SADD', POOLS, pool) end
+    local has_backlog = call('EXISTS', SHARES .. pool) == 1
+    if not has_backlog or call(push .. 'X', subqueue(pool, owner(message)), message) == 0 then
+      if call(push, QUEUE .. pool, message) == 1 then call('SADD', POOLS, pool) end
+      if has_backlog then wake('express:' .. pool) end
+    end
     -- Redis would wake the worker that has waited longest, whose caches are the coldest.
     local idle = call('GETDEL', IDLE .. pool)
     return wake(idle and 'worker:' .. idle or 'jobs:' .. pool)
@@ -114,12 +154,12 @@ local function admit(message)
     append(records, RECORD .. id, QUEUED_HEAD .. message.tails[position] .. ending)
   end
   call_with(records, 'MSET')
-  call('HINCRBY', NEEDS, message.model, #message.ids)
+  count_open(message.model, message.pool, message.app, #message.ids)
   enqueue('LPUSH', message.pool, message.text)
 end
 
 local function has_work(message)
-  return #mark(header(message, 'jobs'), QUEUED_HEAD) > 0 or part_is_open(header(message, 'part'))
+  return is_foreign(message) or #mark(header(message, 'jobs'), QUEUED_HEAD) > 0 or part_is_open(header(message, 'part'))
 end
 
 -- Says why a run's attempt waits, for the next `seconds`.
@@ -197,8 +237,9 @@ local function close(endings, seconds)
     for position, record in ipairs(call_with(names, 'MGET')) do
       local id, key = ending.ids[position], names[position]
       if is_open(record) and not closed[id] then
-        local model = model_of(record)
-        needs[model] = (needs[model] or 0) + 1
+        -- The model, and then the pool and the app if it has any.
+        local fields = string.match(record, '^(.-),"[sd]', (string.find(record, '"model":', 1, true)))
+        needs[fields] = (needs[fields] or 0) + 1
         record = with_head(record, ending.heads[position])
         call('SET', key, record, 'EX', lasting)
         announce(key, record)
@@ -224,8 +265,9 @@ local function close(endings, seconds)
     end
   end
   call_with(ended, 'ZREM', OPEN)
-  for model, count in pairs(needs) do
-    if call('HINCRBY', NEEDS, model, -count) <= 0 then call('HDEL', NEEDS, model) end
+  for fields, count in pairs(needs) do
+    local named = cjson.decode('{' .. fields .. '}')
+    count_open(named.model, named.pool or 'default', named.app, -count)
   end
   for prefix, lines in pairs(news) do announce(NEWS .. prefix, table.concat(lines, '\n')) end
   return counts

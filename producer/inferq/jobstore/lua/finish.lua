@@ -16,5 +16,9 @@ for _, lease in ipairs(a.leases) do
   release(lease)
   if pool then call('SET', IDLE .. pool, string.match(lease, '^[^/]*'), 'PX', 200) end
 end
+for _, lease in ipairs(a.dropped) do
+  call('DEL', LEASE .. lease)
+  call('ZREM', LEASES, lease)
+end
 for _, deferral in ipairs(a.deferrals) do release(deferral.lease, nil, deferral) end
 return counts

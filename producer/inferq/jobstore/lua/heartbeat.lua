@@ -36,7 +36,15 @@ local function is_private(pool)
 end
 
 for _, pool in ipairs(a.pools) do
-  if is_private(pool) then call('ZADD', PRIVATE, now + 2 * a.seconds, pool) end
+  if is_private(pool) then
+    call('ZADD', PRIVATE, now + 2 * a.seconds, pool)
+  else
+    for model, seconds in pairs(a.costs) do call('HSET', COSTS, pool .. ' ' .. model, seconds) end
+  end
+  -- kombu puts a task with a priority in a list of its own.
+  for _, priority in ipairs({3, 6, 9}) do
+    while call('RPOPLPUSH', QUEUE .. pool .. '\6\22' .. priority, QUEUE .. pool) do end
+  end
 end
 
 -- After a restart of Redis every deadline has passed, though its owner may be well. Let them call in first.
@@ -44,7 +52,11 @@ if tonumber(string.match(call('INFO', 'server'), 'uptime_in_seconds:(%d+)')) > a
   release_lost(call('ZRANGEBYSCORE', LEASES, '-inf', now), 'crash')
   for _, run in overdue(ACTIVE) do end_run(run, 'interrupted', a.record_seconds) end
   for _, pool in overdue(PRIVATE) do
-    while call('RPOPLPUSH', QUEUE .. pool, QUEUE .. a.default_pool) do end
+    for _, key in ipairs({QUEUE .. pool, unpack(subqueues(pool))}) do
+      while call('RPOPLPUSH', key, QUEUE .. a.default_pool) do end
+    end
+    for _, model in ipairs(call('ZRANGE', SHARES .. pool, 0, -1)) do call('DEL', SHARES .. pool .. ' ' .. model) end
+    call('DEL', SHARES .. pool, USED .. pool, NEW .. pool)
     call('ZREM', PRIVATE, pool)
   end
 end
@@ -54,7 +66,7 @@ for _, state in ipairs({'succeeded', 'failed', 'cancelled'}) do
   if expired > 0 then call('ZREMRANGEBYRANK', ENDED .. state, 0, expired - 1) end
 end
 for _, pool in ipairs(call('SMEMBERS', POOLS)) do
-  if call('EXISTS', QUEUE .. pool) == 0 then
+  if call('EXISTS', QUEUE .. pool, SHARES .. pool, FOREIGN .. pool) == 0 then
     call('SREM', POOLS, pool)
   elseif is_private(pool) then
     -- Its command may have been killed before any of its workers called in.
@@ -65,6 +77,8 @@ for _, run in ipairs(call('ZRANGE', RUNS, 0, 99)) do
   if call('EXISTS', RUN .. run) == 0 then call('ZREM', RUNS, run) end
 end
 
+-- A worker of the first release ends jobs without counting them here.
+if call('EXISTS', OPEN) == 0 then call('DEL', WORK, APP_JOBS) end
 -- A deleted key is remembered for as long as an older write could come: from an open job, or from a failed one's retry.
 if call('EXISTS', DELETED) == 1 then
   local oldest = tonumber(call('ZRANGE', OPEN, 0, 0, 'WITHSCORES')[2] or now)
