@@ -117,7 +117,7 @@ services:
     command: ["gateway", "--host", "0.0.0.0", "--port", "8000", "--grpc-port", "8001"]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
     healthcheck:
-      test: ["CMD", "python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"]
+      test: ["CMD-SHELL", "python -c \"import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')\""]
       interval: 10s
       start_period: 30s
 
@@ -129,7 +129,7 @@ services:
       INFERQ_FLOWER_PASSWORD: ${INFERQ_FLOWER_PASSWORD:?run make .env}
     ports: ["127.0.0.1:5555:5555"]
     healthcheck:
-      test: ["CMD", "python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:5555/healthcheck')"]
+      test: ["CMD-SHELL", "python -c \"import urllib.request as r; r.urlopen('http://127.0.0.1:5555/healthcheck')\""]
       interval: 10s
       start_period: 30s
 

@@ -51,6 +51,7 @@ class Catalog:
         self._redis = redis
         self._storage = storage
         self._layout = layout
+        self._texts: dict[str, str] = {}
         self.recent: dict[str, ModelSpec] = {}
         """What each name meant when it was last looked up."""
         self._cached = Coalescer(self._read_cache)
@@ -104,6 +105,23 @@ class Catalog:
         else:
             hint = f"Add it with `inferq models add {name} SOURCE`."
         return InferqError("unknown_model", f"There is no model {ref}. {hint}")
+
+    async def labels(self, spec: ModelSpec, output: str) -> list[str]:
+        """An ensemble's output that has none of its own has those of its step."""
+        if file := next((each.labels for each in spec.outputs if each.name == output), None):
+            return (await self.text(spec, file)).removesuffix("\n").split("\n")
+        for ref, name in spec.makers(output):
+            return await self.labels(await self.resolve(ref), name)
+        return []
+
+    async def text(self, spec: ModelSpec, name: str) -> str:
+        """One of a version's small files, which never change."""
+        uri = self._layout.model(spec.ref) + name
+        if uri not in self._texts:
+            if (data := await self._storage.get(uri)) is None:
+                raise InferqError("unknown_model", f"{spec.ref} has just been removed.")
+            self._texts[uri] = data.decode("utf-8-sig", errors="replace")
+        return self._texts[uri]
 
     async def entry(self, name: str) -> CatalogEntry:
         return (await self._entries(self._layout.model(name))).get(name) or CatalogEntry(name, [], [], [])

@@ -55,7 +55,7 @@ class TextRequest(NamedTuple):
 class InferRequest(NamedTuple):
     """The tensors are in `inputs`, or staged in S3 under the name `staged`, or made from the `image`.
 
-    That has the fields of an EmbedRequest.
+    That has the fields of an EmbedRequest. `about` is for Python models: the caller's id, and parameters as JSON.
     """
 
     inputs: dict[str, Packed] | None = None
@@ -63,6 +63,7 @@ class InferRequest(NamedTuple):
     outputs: Sequence[str] = ()
     top_k: int = 0
     image: Mapping[str, Any] | None = None
+    about: tuple[str, str] | None = None
 
 
 class UploadRequest(NamedTuple):

@@ -94,10 +94,8 @@ class AsyncModels:
 
     async def labels(self, model: str) -> dict[str, list[str]]:
         """The names of the classes, for each output that has them."""
-        deployment, spec = self._connect(), await self.get(model)
-        folder = deployment.layout.model(spec.ref)
-        files = {each.name: await deployment.storage.get(folder + each.labels) for each in spec.outputs if each.labels}
-        return {name: (data or b"").decode().removesuffix("\n").split("\n") for name, data in files.items()}
+        catalog, spec = self._connect().catalog, await self.get(model)
+        return {each.name: found for each in spec.outputs if (found := await catalog.labels(spec, each.name))}
 
     async def aliases(self) -> dict[str, str]:
         """Each alias with its target."""

@@ -48,6 +48,8 @@ class TensorSpec(Frozen):
     reshape: Shape | None = None
     optional: bool = False
     labels: str | None = None
+    layout: str | None = None
+    """Triton's `format`, such as FORMAT_NCHW. It only informs clients."""
 
 
 class Preprocess(Frozen):
@@ -172,6 +174,10 @@ class ModelSpec(Frozen):
         flat = [each for each in self.outputs if sum(length != 1 for length in (each.shape or ())[1:]) <= 1]
         names = [each.name for each in flat if each.labels] + [each.name for each in flat if each.name == "logits"]
         return names[0] if names and self.image and not self.is_detector else None
+
+    def makers(self, output: str) -> list[tuple[str, str]]:
+        """The model and the output of the step that gives an ensemble's output."""
+        return [(step.model, name) for step in self.steps for name, tensor in step.outputs.items() if tensor == output]
 
     def text_half(self, *, reranks: bool = False) -> "ModelSpec":
         """The part that takes text. Raises unless it does that task."""

@@ -49,6 +49,12 @@ def agree(one: Shape, other: Shape) -> bool:
     return len(one) == len(other) and all(a == b or -1 in (a, b) for a, b in zip(one, other, strict=True))
 
 
+def reshape(array: Array, source: Shape | None, target: Shape | None) -> Array:
+    """As in Triton, the free axes keep their lengths and their order."""
+    free = iter([length for length, declared in zip(array.shape, source or (), strict=True) if declared == -1])
+    return array.reshape([next(free) if length == -1 else length for length in target or ()])
+
+
 def show_shape(shape: Sequence[int] | None) -> str:
     return "any shape" if shape is None else str(list(shape))
 
@@ -194,7 +200,12 @@ def to_json(array: Array) -> list[Any]:
     values: list[Any] = array.ravel().tolist()
     if array.dtype != object:
         return values
-    return [each.decode(errors="replace") if isinstance(each, bytes) else each for each in values]
+    try:
+        return [each.decode() if isinstance(each, bytes) else each for each in values]
+    except UnicodeDecodeError:
+        raise InferqError(
+            "bad_input", "An output has BYTES that are not UTF-8, which JSON cannot hold. Ask for it in binary."
+        ) from None
 
 
 def to_npy(array: Array) -> bytes:
@@ -215,6 +226,17 @@ def to_npz(tensors: Mapping[str, Array]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in tensors.items():
-            plain = np.array(array.tolist()) if array.dtype == object else array
+            plain = _fixed_width(name, array) if array.dtype == object else array
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), to_npy(plain.reshape(array.shape)))
     return buffer.getvalue()
+
+
+def _fixed_width(name: str, array: Array) -> Array:
+    values = array.ravel().tolist()
+    if any(isinstance(each, bytes) for each in values):
+        values = [each.encode() if isinstance(each, str) else each for each in values]
+    if (plain := np.array(values)).tolist() != values:
+        raise InferqError(
+            "bad_input", f"A string in {name} ends in a zero byte, which .npz drops. Use the Python client or /v2."
+        )
+    return plain

@@ -72,7 +72,7 @@ class _Collector:
     settings: Settings
 
     def collect(self) -> Iterable[Metric]:
-        return [*self._queue(), *self._workers(), *self._models()]
+        return [*self._queue(), *self._workers(), *self._models(), *self._custom()]
 
     def _queue(self) -> Iterator[Metric]:
         queue = self.queue
@@ -138,3 +138,15 @@ class _Collector:
                     buckets = [(str(most), sum(sizes[each] for each in sizes if each <= most)) for most in _BATCH_SIZES]
                     batches.add_metric([worker.name, model], [*buckets, ("+Inf", sum(sizes.values()))], None)
         yield from (jobs, stages, batches)
+
+    def _custom(self) -> Iterable[Metric]:
+        """Under the names that Python models gave them. The library would add `_total` to a counter's."""
+        families: dict[str, Metric] = {}
+        for worker in self.workers:
+            for each in worker.custom_metrics:
+                name = each.name.removesuffix("_total") if each.kind == "counter" else each.name
+                kind = "unknown" if each.kind == "counter" and name == each.name else each.kind
+                family = families.setdefault(each.name, Metric(name, each.description, kind))
+                for suffix, labels, value in each.samples if family.type == kind else ():
+                    family.add_sample(each.name + suffix, labels | {"worker": worker.name}, float(value))
+        return families.values()

@@ -80,17 +80,17 @@ class Service:
         outputs: Sequence[str],
         form: costs.Form,
         after: Awaitable[None] | None = None,
+        about: tuple[str, str] = ("", ""),
     ) -> Inferred:
         """Runs a job for a caller who waits. Inputs that have a share are emptied, and it ends, before the wait.
 
-        Stored outputs are read, as `fetch` says, once `after` is done.
+        Stored outputs are read, as `fetch` says, once `after` is done. `about` is as in an InferRequest.
         """
 
         async def new_job(cached_spec: ModelSpec | None) -> list[NewJob]:
             spec = cached_spec or await self.deployment.model(model)
-            return [
-                await submit.InferJobMaker(self.deployment, model, spec, bool(cached_spec), outputs, 0).new_job(inputs)
-            ]
+            maker = submit.InferJobMaker(self.deployment, model, spec, bool(cached_spec), outputs, 0)
+            return [await maker.new_job(inputs, about=about)]
 
         async def run(held: list[NewJob]) -> Inferred:
             ref, job_id = held[0].route.model, held[0].id

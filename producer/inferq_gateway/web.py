@@ -87,6 +87,11 @@ def accepted(content: object, location: str | None) -> Response:
     return Json(content, 202, {"Location": location} if location else None)
 
 
+def triton_message(error: InferqError) -> str:
+    """Triton's clients know an unknown model by these words."""
+    return "Request for unknown model: " * (error.code == "unknown_model") + error.message
+
+
 def error_reply(path: str, error: InferqError, status: int | None = None) -> Response:
     """The error in the form that the protocol at `path` gives it."""
     status = status or STATUSES[error.code]
@@ -98,7 +103,7 @@ def error_reply(path: str, error: InferqError, status: int | None = None) -> Res
     elif path in ("/v1/rerank", "/v2/rerank"):  # Cohere's clients read the first, and Jina's the second.
         content = {"message": message, "detail": message, "code": error.code}
     elif path == "/v2" or path.startswith("/v2/"):
-        content = {"error": message}
+        content = {"error": storable(triton_message(error))}
     elif path.startswith("/v1/models/") and path.endswith(":predict"):
         content = {"error_code": status, "error_message": message}
     elif path == "/embedding":

@@ -42,7 +42,10 @@ class Engine(contextlib.ExitStack):
         (folder / "containers.conf").write_text(CONFIG)
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("INFERQ_")}
         self.env |= {"CONTAINERS_CONF": str(folder / "containers.conf"), "DOCKER_HOST": f"unix://{folder}/socket"}
-        service = subprocess.Popen(["podman", "system", "service", "-t", "0", self.env["DOCKER_HOST"]], env=self.env)
+        log = self.enter_context((folder / "podman.log").open("w"))
+        service = subprocess.Popen(
+            ["podman", "system", "service", "-t", "0", self.env["DOCKER_HOST"]], env=self.env, stderr=log
+        )
         self.callback(service.wait)
         self.callback(service.terminate)
         until((folder / "socket").exists)
@@ -58,7 +61,7 @@ class Engine(contextlib.ExitStack):
         stop = threading.Event()
 
         def check():
-            while not stop.wait(1):
+            while not stop.wait(5):
                 for each in self.podman("ps", "-q", "-f", f"label=com.docker.compose.project={project}").split():
                     if self._health(each) != "healthy":
                         subprocess.run(["podman", "healthcheck", "run", each], env=self.env, capture_output=True)

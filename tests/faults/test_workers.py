@@ -164,7 +164,7 @@ def test_a_row_that_crashes_or_hangs_fails_alone_in_its_shard(q, hire, order, tm
 
 
 @pytest.mark.parametrize("action", ["hang", "spin", "freeze"])
-def test_a_hung_job_ends_timeout_and_its_worker_is_replaced(q, hire, order, action):
+def test_a_hung_job_ends_timeout_and_its_worker_is_replaced(q, hire, stack, order, action):
     hire(job_seconds=2)
     (before,) = q.workers()
     hung, *neighbours = q.embed_many([order(action), b"a", b"bb"], "faulty", reuse=False)
@@ -174,6 +174,7 @@ def test_a_hung_job_ends_timeout_and_its_worker_is_replaced(q, hire, order, acti
     assert caught.value.code == "timeout"
     assert [job.result(60)[0] for job in neighbours] == [1, 2]
     until(lambda: [(worker.health, worker.pid != before.pid) for worker in q.workers()] == [("ok", True)])
+    assert redis_of(stack).get("inferq:hangs") == str(len(order.runs())).encode()
 
 
 def test_a_batch_that_runs_out_of_memory_is_retried_in_smaller_ones(q, hire, order):

@@ -36,9 +36,9 @@ def test_the_examples_run_in_an_empty_home(origin, tmp_path, home):
         (tmp_path / name).write_bytes(picture(seed, kind="JPEG"))
     (tmp_path / "urls.txt").write_text(f"{origin.base}/dog.jpg\n")
     graphs.save(tmp_path / "ranker.onnx", "g (float[N,4] x) => (float[N,4] logits) { logits = Neg(x) }")
-    program = "\n".join(
-        [*blocks("README.md", "python"), *blocks("docs/client.md", "python"), "test_thumbnails_embed(q)"]
-    )
+    pages = (blocks(page, "python") for page in ("README.md", "docs/client.md", "docs/sharing.md", "docs/celery.md"))
+    given = "from inferq import Client; redis_url = Client().settings.redis_url"
+    program = "\n".join([given, *(block for page in pages for block in page), "test_thumbnails_embed(q)"])
     cli = Command(INFERQ_HOME=home, INFERQ_FETCH_ALLOW="127.0.0.1")
     for line in blocks("docs/start.md", "sh")[0].splitlines():
         cli(*shlex.split(line)[1:], cwd=tmp_path)
@@ -65,7 +65,7 @@ def test_the_pages_on_bulk_runs_the_gateway_and_pipelines(own_cli, tmp_path):
         assert done.returncode == status, done.stderr
         return done.stdout
 
-    _, make_graphs, _, add_examples = blocks("docs/pipelines.md", "sh")[0].splitlines()
+    make_graphs, _, add_examples = blocks("docs/pipelines.md", "sh")[0].splitlines()
     run("bash", "-ec", make_graphs)
     up = own_cli.start("up", "--workers", "1", env={"INFERQ_ALLOW_PYTHON_MODELS": "1"})
     run("bash", "-c", f"until inferq env; do sleep 0.3; done; {add_examples}")

@@ -65,7 +65,7 @@ def test_nothing_is_imported_unless_the_operator_allows_it(refusal, tmp_path):
         ({"m/1/model.py": "import helper", "m/1/helper.py": "\n\ndef ("}, "helper.py, line 3"),
         ({"m/1/model.py": "class Other: pass"}, "no class TritonPythonModel"),
         (python("m", "def initialize(self, args): 1 / 0\nexecute = None"), "in initialize, at model.py, line 20"),
-        (python("m", "def initialize(self, args): pb.MetricFamily\nexecute = None"), "utils.MetricFamily"),
+        (python("m", "def initialize(self, args): pb.load_model\nexecute = None"), "utils.load_model"),
         (python("m", COMPLETING), "config.pbtxt gives the input x the data_type TYPE_FP32"),
         (each("m", "x", "model_transaction_policy { decoupled: true }"), "decoupled"),
         (each("m", "x", "sequence_batching {}"), "sequence_batching"),

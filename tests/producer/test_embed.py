@@ -144,7 +144,7 @@ def test_any_text_is_a_key_of_its_own_inside_the_prefix(q, stack):
     ("call", "code", "words"),
     [
         (lambda q: q.embed("/etc/passwd", "light"), "bad_input", "pass a Path"),
-        (lambda q: q.embed(np.zeros((3, 3)), "light"), "bad_input", "given: ndarray"),
+        (lambda q: q.embed(3.5, "light"), "bad_input", "given: float"),
         (lambda q: q.embed(b"x", "ligth"), "unknown_model", "Did you mean light"),
         (lambda q: q.embed(b"x", "light:7"), "unknown_model", "versions are 1"),
         (lambda q: q.embed(b"x", "../light"), "unknown_model", "not a model's NAME"),

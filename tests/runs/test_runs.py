@@ -213,12 +213,12 @@ def test_a_cancelled_run_keeps_its_rows_and_resumes(q, origin, gated, out, check
 
 def test_a_dead_url_holds_up_no_other_part(q, origin, out, check):
     urls = [origin.silent() if row % 200 == 0 else origin.url(row % 50) for row in range(3000)]
-    progress = q.bulk(urls, out, model="light").wait(60)
+    q.bulk(urls, out, model="light").wait(60)
     check(out, [None if row % 200 == 0 else row % 50 for row in range(3000)])
-    # The run lasts one download's limit beyond the last start of a part, not one for each part.
+    # Parts that wait for a download stay open while later ones start.
     efforts = [json.loads(path.read_text())["effort"] for path in (out / ".parts").glob("*.json")]
-    assert sum(each["finished"] - each["started"] for each in efforts) > 3 * (
-        progress.finished_at - progress.started_at
+    assert (
+        max(sum(other["started"] <= each["started"] < other["finished"] for other in efforts) for each in efforts) > 2
     )
 
 

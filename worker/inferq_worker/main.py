@@ -18,6 +18,7 @@ from inferq.errors import InferqError
 from inferq.host.process import prepare_to_serve
 from inferq.jobstore.leases import Fate, WorkerReport
 from inferq.settings import Settings
+from inferq_models.pipelines import metrics
 from inferq_worker import logs
 from inferq_worker.context import Context
 from inferq_worker.host import gpus
@@ -128,6 +129,7 @@ class Worker:
             device_memory_bytes=gpus.memory_in_use(assignment.gpu) if assignment.gpu else None,
             output_allow=self._settings.output_allow,
             counts=counts,
+            custom_metrics=metrics.report(),
         )
 
     async def _tidy(self) -> None:

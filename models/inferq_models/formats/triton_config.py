@@ -59,7 +59,9 @@ def declare(message: Any, folders: Sequence[Path], *, ragged: bool = False) -> D
         raise refuse(f"{CONFIG} has a negative max_batch_size. Use 0 for a model that takes no batches.")
     batched = message.max_batch_size > 0
     return Declared(
-        inputs=tuple(_tensor(each, batched).but(optional=each.optional) for each in message.input),
+        inputs=tuple(
+            _tensor(each, batched).but(optional=each.optional, layout=_layout(each)) for each in message.input
+        ),
         outputs=tuple(_tensor(each, batched).but(labels=each.label_filename or None) for each in message.output),
         labels={each.name: _labels(each.label_filename, folders) for each in message.output if each.label_filename},
         max_batch=message.max_batch_size if batched or message.input else None,
@@ -99,6 +101,8 @@ def render(spec: ModelSpec, parameters: Parameters) -> str:
                 entry.reshape.shape.extend(tensor.reshape[skip:])
             if tensor.optional:
                 entry.optional = True
+            if tensor.layout:
+                entry.format = tensor.layout
             if tensor.labels:
                 entry.label_filename = tensor.labels
     if spec.max_batch:
@@ -133,6 +137,11 @@ def _tensor(entry: Any, batched: bool) -> TensorSpec:
         shape=(*batch, *entry.dims) if entry.dims or reshape is not None else None,
         reshape=reshape,
     )
+
+
+def _layout(entry: Any) -> str | None:
+    known = schema.ModelInput.Format
+    return str(known.Name(entry.format)) if entry.format and entry.format in known.values() else None
 
 
 def _datatype(tensor: str, kind: str) -> str:

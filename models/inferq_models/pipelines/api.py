@@ -21,6 +21,7 @@ from inferq_models.pipelines.exchange import (  # noqa: F401
     as_bytes,
     type_number,
 )
+from inferq_models.pipelines.metrics import MetricFamily  # noqa: F401
 
 TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = "CPU", "GPU"
 TRITON_STRING_TO_NUMPY = {f"TYPE_{name.replace('BYTES', 'STRING')}": dtype.type for name, dtype in DTYPES.items()}

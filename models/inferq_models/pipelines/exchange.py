@@ -1,6 +1,7 @@
 """The tensors, requests and responses of Triton's Python backend."""
 
 import asyncio
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -48,6 +49,11 @@ def as_bytes(array: Array) -> Array:
     return np.array(values, object).reshape(array.shape)
 
 
+def _text(name: str | bytes) -> str:
+    """Triton takes bytes for any name, and a model often has one from a tensor."""
+    return name.decode() if isinstance(name, bytes) else name
+
+
 class _Capsule:
     """NumPy takes DLPack from objects, while Triton's API passes bare capsules too."""
 
@@ -60,7 +66,7 @@ class _Capsule:
 
 class Tensor:
     def __init__(self, name: str, numpy_array: Array) -> None:
-        self._name, self._array = name, np.asarray(numpy_array)
+        self._name, self._array = _text(name), np.asarray(numpy_array)
         if type_number(self._array) is None:
             raise unsupported(f"the type {self._array.dtype}, which the tensor {name} has")
 
@@ -136,13 +142,13 @@ class InferenceRequest:
         timeout: int = 0,
         preferred_memory: object = None,
         trace: object = None,
-        parameters: Mapping[str, object] | None = None,
+        parameters: Mapping[str, object] | str | None = None,
     ) -> None:
-        if parameters:
-            raise unsupported("the parameters of an InferenceRequest")
+        self._parameters = parameters if isinstance(parameters, str) else json.dumps(parameters or {})
+        model_name = _text(model_name)
         self.set_flags(flags)
-        self._id, self._correlation_id, self._timeout = request_id, correlation_id, timeout
-        self._inputs, self._outputs = list(inputs), list(requested_output_names)
+        self._id, self._correlation_id, self._timeout = _text(request_id), correlation_id, timeout
+        self._inputs, self._outputs = list(inputs), list(map(_text, requested_output_names))
         self._ref = model_name if int(model_version) < 1 else f"{model_name}:{model_version}"
         self._host = host.current()
 
@@ -169,7 +175,7 @@ class InferenceRequest:
             raise unsupported("the flags of an InferenceRequest, which belong to sequence batching")
 
     def parameters(self) -> str:
-        return "{}"
+        return self._parameters or "{}"
 
     def trace(self) -> None:
         """Nothing is traced, but models pass this on to the requests that they make."""
@@ -186,8 +192,9 @@ class InferenceRequest:
     def exec(self, decoupled: bool = False) -> InferenceResponse:
         if decoupled:
             raise unsupported("exec(decoupled=True)")
+        inputs = {each.name(): each.as_numpy() for each in self._inputs}
         try:
-            outputs = self._host.call(self._ref, {each.name(): each.as_numpy() for each in self._inputs}, self._outputs)
+            outputs = self._host.call(self._ref, host.Request(self._id, inputs, self._outputs, self._parameters))
         except WorkerFault:
             raise
         except InferqError as error:

@@ -5,12 +5,22 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 from inferq.tensors import Tensors
 
-Call = Callable[[str, Tensors, Sequence[str]], Tensors]
-"""Runs the model NAME or NAME:VERSION on the inputs, and answers the named outputs."""
+
+class Request(NamedTuple):
+    """`parameters` are JSON, or empty."""
+
+    id: str
+    inputs: Tensors
+    outputs: Sequence[str]
+    parameters: str = ""
+
+
+Call = Callable[[str, Request], Tensors]
+"""Runs the model NAME or NAME:VERSION."""
 
 BUILTIN = "__inferq_host__"
 
@@ -18,7 +28,7 @@ BUILTIN = "__inferq_host__"
 class Host(Protocol):
     home: Path
 
-    def call(self, ref: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors: ...
+    def call(self, ref: str, request: Request) -> Tensors: ...
 
 
 running: ContextVar[Host] = ContextVar("running")

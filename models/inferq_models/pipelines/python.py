@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +16,14 @@ from inferq.display import printable, storable
 from inferq.errors import Code, InferqError, WorkerFault
 from inferq.specs import ModelSpec, TensorSpec
 from inferq.storage.layout import CONFIG
-from inferq.tensors import DTYPES, Array, Tensors, datatype_of
+from inferq.tensors import DTYPES, Array, Tensors, datatype_of, reshape
 from inferq_models.faults import NO_ROOM, disk_fault
 from inferq_models.formats import triton_config
 from inferq_models.pipelines import configs, host
 from inferq_models.pipelines.exchange import InferenceRequest, InferenceResponse, Tensor, TritonError, as_bytes
+from inferq_models.pipelines.host import Request
 from inferq_models.pipelines.namespace import Namespace
 from inferq_models.runtime.backend import Device
-from inferq_models.runtime.runner import reshape
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,6 @@ _CALLS_AT_ONCE = 64
 
 class MissingLibrary(InferqError):
     pass
-
-
-class Request(NamedTuple):
-    id: str
-    inputs: Tensors
-    outputs: Sequence[str]
 
 
 def forbidden(name: str) -> InferqError:
@@ -118,12 +112,12 @@ class Instance:
             raise self._error(f"answered {len(requests)} request(s) with {given}. Return a list with one for each.")
         return [self._answer(request, response) for request, response in zip(requests, responses, strict=True)]
 
-    def call(self, ref: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    def call(self, ref: str, request: Request) -> Tensors:
         if file := self._program.graphs.find(ref):
-            return self._program.graphs.run(file, inputs, outputs)
+            return self._program.graphs.run(file, request.inputs, request.outputs)
         if self._call is None:
             raise self._error(f"called {ref} outside execute, where it can call only its own graphs.")
-        return self._call(ref, inputs, outputs)
+        return self._call(ref, request)
 
     def close(self) -> None:
         try:
@@ -158,7 +152,9 @@ class Instance:
             # The model may write to its inputs, which other steps read too, and so does a retry.
             own = as_bytes(array) if spec.datatype == "BYTES" else array.copy()
             tensors.append(Tensor(name, own if spec.reshape is None else reshape(own, spec.shape, spec.reshape)))
-        return InferenceRequest(request.id, 0, tensors, request.outputs or list(self._outputs))
+        return InferenceRequest(
+            request.id, 0, tensors, request.outputs or list(self._outputs), parameters=request.parameters
+        )
 
     def _answer(self, request: Request, response: object) -> Tensors | InferqError:
         if not isinstance(response, InferenceResponse):

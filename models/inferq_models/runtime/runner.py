@@ -8,8 +8,8 @@ import numpy as np
 
 from inferq.display import printable
 from inferq.errors import InferqError
-from inferq.specs import ModelSpec, Shape
-from inferq.tensors import Array, Tensors
+from inferq.specs import ModelSpec
+from inferq.tensors import Array, Tensors, reshape
 from inferq_models.faults import raise_if_memory
 from inferq_models.runtime import int8_probe
 from inferq_models.runtime.backend import Backend, Device, Runner
@@ -107,12 +107,6 @@ class OnnxRunner(Runner):
             raise ValueError(f"it gave no value for its optional output {name}")
         spec = self._outputs[name]
         return array if spec.reshape is None else reshape(array, spec.reshape, spec.shape)
-
-
-def reshape(array: Array, source: Shape | None, target: Shape | None) -> Array:
-    """As in Triton, the free axes keep their lengths and their order."""
-    free = iter([length for length, declared in zip(array.shape, source or (), strict=True) if declared == -1])
-    return array.reshape([next(free) if length == -1 else length for length in target or ()])
 
 
 def _options(device: Device, shared: Mapping[str, Any]) -> Any:

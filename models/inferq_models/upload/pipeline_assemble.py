@@ -79,6 +79,8 @@ def assemble(
         # Names and version numbers do not bear on results, but a Python model may read all the rest of its config.
         settings = triton_config.read(folder / CONFIG)
         settings.name = ""
+        for entry in settings.input:
+            entry.ClearField("format")
         for entry, model in zip(settings.ensemble_scheduling.step, models, strict=True):
             entry.model_name, entry.model_version = model.fingerprint, 0
         content = {name: file.sha256 for name, file in files.items()} | {CONFIG: json.loads(configs.to_json(settings))}
@@ -114,8 +116,6 @@ def _describe(spec: ModelSpec, declared: Declared) -> ModelSpec:
             what = f"The config's {role} {tensor.name}"
             if not tensor.datatype or tensor.name in [each.name for each in tensors[:index]]:
                 raise refuse(f"{what} has to be listed once, with a data_type.")
-            if tensor.reshape is not None and spec.platform == "ensemble":
-                raise refuse(f"{what} has a reshape, which an ensemble does not support. Put it in the step's config.")
             signature.check_lengths(what, tensor)
     max_batch = declared.max_batch or 0
     if max_batch and (obstacle := signature.batch_obstacle(declared.inputs, declared.outputs, max_batch)):

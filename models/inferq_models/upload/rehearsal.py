@@ -13,7 +13,8 @@ from inferq.tensors import Tensors, check_inputs, check_outputs
 from inferq_models.formats.declared import Candidate
 from inferq_models.formats.files import list_files, place, refuse
 from inferq_models.pipelines.ensemble import Ensemble
-from inferq_models.pipelines.python import Instance, MissingLibrary, Program, Request
+from inferq_models.pipelines.host import Request
+from inferq_models.pipelines.python import Instance, MissingLibrary, Program
 from inferq_models.runtime.backend import Device
 from inferq_models.runtime.runner import OnnxRunner
 from inferq_models.upload import pipeline_candidate
@@ -61,23 +62,27 @@ class Rehearsal:
             raise
         self._idle.setdefault(folder, []).append(instance)
 
-    def run(
-        self, spec: ModelSpec, folder: Path, inputs: Tensors, outputs: Sequence[str], callers: tuple[Path, ...] = ()
-    ) -> Tensors:
+    def run(self, spec: ModelSpec, folder: Path, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        return self._run(spec, folder, Request("trial", inputs, outputs), ())
+
+    def _run(self, spec: ModelSpec, folder: Path, request: Request, callers: tuple[Path, ...]) -> Tensors:
         if folder in callers:
             raise InferqError("model_failed", f"{spec.name} calls itself, in a cycle.")
         call = functools.partial(self._call, (*callers, folder))
         if spec.platform == "ensemble":
             ensemble = Ensemble(spec, [self.step(each.model) for each in spec.steps])
-            running = ensemble.run(inputs, outputs, functools.partial(asyncio.to_thread, call))
-            return asyncio.run(running)
+
+            async def run_step(ref: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+                return await asyncio.to_thread(call, ref, request._replace(inputs=inputs, outputs=outputs))
+
+            return asyncio.run(ensemble.run(request.inputs, request.outputs, run_step))
         if spec.platform == "onnx":
             if folder not in self._graphs:
                 self._graphs[folder] = OnnxRunner(spec, folder, self._device)
-            return self._graphs[folder].run(inputs, outputs)
+            return self._graphs[folder].run(request.inputs, request.outputs)
         instance = self._take(spec, folder)
         try:
-            (answer,) = instance.execute([Request("trial", inputs, outputs)], call)
+            (answer,) = instance.execute([request], call)
         except MissingLibrary as error:
             self.missing = error
             raise
@@ -101,14 +106,14 @@ class Rehearsal:
             except LookupError:
                 self.start(spec, folder)
 
-    def _call(self, callers: tuple[Path, ...], ref: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    def _call(self, callers: tuple[Path, ...], ref: str, request: Request) -> Tensors:
         index = pipeline_candidate.find(self._upload, ref)
         if index is None or index not in self._checked:
             self.cut_short = True
             raise InferqError("unknown_model", f"{ref} is not at hand in a trial run.")
         spec, folder = self._checked[index]
-        check_outputs(spec, outputs, 0)
-        inputs = check_inputs(spec, inputs)
+        check_outputs(spec, request.outputs, 0)
+        request = request._replace(inputs=check_inputs(spec, request.inputs))
         # In a thread of its own, as in a worker: the caller's may be running an event loop.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self.run, spec, folder, inputs, outputs, callers).result()
+            return thread.submit(self._run, spec, folder, request, callers).result()

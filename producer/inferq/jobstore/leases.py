@@ -22,8 +22,22 @@ class ModelCounts(Frozen):
     outcomes: dict[str, int] = {}
     app_outcomes: dict[str, dict[str, int]] = {}
     """Those of the `outcomes` that were for an app."""
+    calls: dict[str, int] = {}
+    """The outcomes of calls from ensembles and Python models."""
+    run_seconds: float = 0
+    waited_seconds: float = 0
+    """For a batch, once in the worker."""
     stage_seconds: dict[str, float] = {}
     batch_sizes: dict[int, int] = {}
+
+
+class CustomMetric(Frozen):
+    """One that a Python model keeps. A sample is a suffix, labels and a number, as text since it may be NaN."""
+
+    name: str
+    description: str
+    kind: str
+    samples: tuple[tuple[str, dict[str, str], str], ...]
 
 
 class WorkerReport(Frozen):
@@ -46,6 +60,7 @@ class WorkerReport(Frozen):
     device_memory_bytes: int | None = None
     output_allow: tuple[str, ...] = ()
     counts: dict[str, ModelCounts] = {}
+    custom_metrics: tuple[CustomMetric, ...] = ()
 
 
 def unserved(pool: str, workers: Sequence[WorkerReport]) -> str | None:

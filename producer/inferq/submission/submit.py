@@ -27,6 +27,7 @@ Inputs = Mapping[str, ArrayLike]
 
 STAGING_SECONDS = 6 * 3600
 _LONGEST_URL = 16_384
+_LONGEST_ABOUT = 65_536
 _FILES_AT_ONCE = 32
 _UNSENT_BYTES = 2 << 20
 _RECORD_BYTES = 300
@@ -158,7 +159,9 @@ class InferJobMaker:
         digest = None if idempotency_key is None else request_digest(self._asked, request)
         return NewJob(job_id, self._route, messages.encode(request), source, digest)
 
-    async def new_job(self, inputs: Inputs, idempotency_key: str | None = None) -> NewJob:
+    async def new_job(
+        self, inputs: Inputs, idempotency_key: str | None = None, about: tuple[str, str] = ("", "")
+    ) -> NewJob:
         deployment, limit = self._deployment, self._deployment.settings.max_request_bytes
         if not isinstance(inputs, (dict, Mapping)):
             raise InferqError("bad_input", f"Inputs are a dict of name to array; given: {type(inputs).__name__}.")
@@ -168,6 +171,9 @@ class InferJobMaker:
             raise InferqError(
                 "too_large", f"The inputs take {size(count)}; the limit is {size(limit)} (INFERQ_MAX_REQUEST_BYTES)."
             )
+        is_read = self._spec.platform != "onnx" and any(about)
+        if is_read and sum(map(len, about)) > _LONGEST_ABOUT:
+            raise InferqError("too_large", f"A request's id and parameters may take {_LONGEST_ABOUT:,} characters.")
         self.weight += count
         packed = staged = None
         try:
@@ -175,7 +181,7 @@ class InferJobMaker:
                 staged = await _stage(deployment, job_id, await asyncio.to_thread(tensors.to_staged, arrays))
             else:
                 packed = tensors.pack_all(arrays)
-            request = InferRequest(packed, staged, self._outputs, self._top_k)
+            request = InferRequest(packed, staged, self._outputs, self._top_k, None, about if is_read else None)
             digest = None if idempotency_key is None else request_digest(self._asked, request)
             return NewJob(job_id, self._route, messages.encode(request), None, digest)
         except UnicodeEncodeError as error:

@@ -1,9 +1,13 @@
 """The body of an infer call over HTTP: JSON, perhaps followed by the bytes of some of its tensors."""
 
 import functools
+import math
 from typing import Any
 
-from inferq.tensors import Array, Tensors, datatype_of
+import numpy as np
+
+from inferq.specs import ModelSpec
+from inferq.tensors import DTYPES, Array, Tensors, datatype_of
 from inferq_gateway import tensor_codec
 from inferq_gateway.kserve import protocol
 from inferq_gateway.kserve.protocol import Call
@@ -37,7 +41,8 @@ def split(body: bytes, header_length: str | None) -> tuple[dict[str, Any], memor
 
 def decode(body: bytes, header_length: str | None) -> Call:
     fields, data = split(body, header_length)
-    binary = _parameters(fields).get("binary_data_output") is True
+    parameters = _parameters(fields)
+    binary = parameters.get("binary_data_output") is True
     outputs = []
     for each in _named(fields.get("outputs") or [], "outputs"):
         options = _parameters(each)
@@ -45,7 +50,23 @@ def decode(body: bytes, header_length: str | None) -> Call:
         outputs.append(protocol.wanted(each["name"], options.get("classification", 0), as_bytes))
     if not isinstance(call_id := fields.get("id") or "", str):
         raise bad(f"The id is a string; given: {shown(call_id)}.")
-    return Call(call_id, decode_inputs(fields.get("inputs"), data), tuple(outputs), binary)
+    inputs = decode_inputs(fields.get("inputs"), data)
+    return Call(call_id, inputs, tuple(outputs), binary, protocol.own_parameters(parameters))
+
+
+def decode_raw(body: bytes, model: ModelSpec) -> Call:
+    """A body with no JSON is the model's one input, as a batch of one."""
+    if len(model.inputs) != 1:
+        raise bad(f"A raw binary request suits a model with one input, and {model.ref} has {len(model.inputs)}.")
+    (spec,) = model.inputs
+    shape = [-1] if spec.shape is None else [1, *spec.shape[1:]] if model.max_batch else list(spec.shape)
+    if spec.datatype == "BYTES" and set(shape) <= {1}:
+        return Call("", {spec.name: np.array(body, object).reshape(shape)}, ())
+    if spec.datatype == "BYTES" or shape.count(-1) > 1:
+        raise bad(f"A raw binary request does not say the shape of {spec.name}, which is {spec.datatype} {shape}.")
+    free = len(body) // max(abs(math.prod(shape)) * DTYPES[spec.datatype].itemsize, 1)
+    shape = [free if length == -1 else length for length in shape]
+    return Call("", {spec.name: tensor_codec.from_bytes(spec.name, spec.datatype, shape, body)}, ())
 
 
 def decode_inputs(entries: object, data: memoryview) -> Tensors:

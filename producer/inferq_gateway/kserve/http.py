@@ -74,10 +74,14 @@ async def infer(kserve: Kserve, request: Request, name: str, version: Version) -
     """Runs the model and waits for its outputs."""
     service, json_length = kserve.service, request.headers.get(codec.HEADER_LENGTH)
     body = await bodies.read(service, request, service.settings.max_request_bytes, codec.body_format(json_length))
-    call = await tensor_codec.sized(len(body), codec.decode, body, json_length)
+    ref = protocol.reference(name, version)
+    if json_length == "0":
+        call = await tensor_codec.sized(len(body), codec.decode_raw, body, await service.deployment.model(ref))
+    else:
+        call = await tensor_codec.sized(len(body), codec.decode, body, json_length)
     del body
     with WhileConnected(request.receive):
-        inferred = await kserve.infer(protocol.reference(name, version), call)
+        inferred = await kserve.infer(ref, call)
     ran = name.partition(":")[0], inferred.ref.partition(":")[2]
     reply, length = await tensor_codec.sized(
         tensor_codec.weight(inferred.outputs), codec.encode, *ran, call, inferred.outputs

@@ -1,6 +1,7 @@
 """What the protocol's calls mean in inferq. Answers are dicts that serve as JSON and as protobuf fields alike."""
 
 import functools
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Collection, Mapping
@@ -18,6 +19,7 @@ from inferq.specs import ModelSpec, TensorSpec, split_ref
 from inferq.storage.layout import CONFIG
 from inferq.tensors import Array, Tensors, datatype_of, ranking
 from inferq_gateway import tensor_codec
+from inferq_gateway.memory import costs
 from inferq_gateway.service import Inferred, Service
 
 NO_SHARED_MEMORY = (
@@ -25,9 +27,16 @@ NO_SHARED_MEMORY = (
     "which may be on another machine. Send the tensors in the request."
 )
 NO_SETTINGS = "inferq has no trace or log settings that change while it runs. Its figures are at /metrics."
-_EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "model_repository", "statistics")
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "statistics",
+)
+_RESERVED = ("binary_data_output", "headers", "priority", "sequence_end", "sequence_start", "timeout")
 _PLATFORMS = {"onnx": "onnxruntime_onnx"}
-_STAGES = {"compute_input": "decode", "compute_infer": "model", "compute_output": "store"}
 
 
 class Wanted(NamedTuple):
@@ -45,6 +54,7 @@ class Call(NamedTuple):
     inputs: Tensors
     outputs: tuple[Wanted, ...]
     binary: bool = True
+    parameters: str = ""
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,6 +74,17 @@ def check_parameters(parameters: Collection[str]) -> None:
         raise tensor_codec.bad("inferq does not support sequences: its models keep no state between requests.")
 
 
+def own_parameters(parameters: Mapping[str, object]) -> str:
+    """The caller's own parameters as JSON, or nothing."""
+    own = {
+        name: value for name, value in parameters.items() if name not in _RESERVED and not name.startswith("triton_")
+    }
+    for name, value in own.items():
+        if not isinstance(value, str | int | float):
+            raise tensor_codec.bad(f"The parameter {tensor_codec.shown(name)} is no string, number or boolean.")
+    return json.dumps(own) if own else ""
+
+
 def wanted(name: str, classes: object, binary: bool) -> Wanted:
     if type(classes) is not int or classes < 0:
         raise tensor_codec.bad(
@@ -81,29 +102,23 @@ class Protocol:
         self.service = service
         self._deployment = service.deployment
         self._catalog = service.deployment.catalog
-        self._texts: dict[str, str] = {}
 
     async def infer(self, ref: str, call: Call, after: Awaitable[None] | None = None) -> Inferred:
         as_text = any(each.classes or not each.binary for each in call.outputs) if call.outputs else not call.binary
         names = [each.name for each in call.outputs]
-        inferred = await self.service.infer(ref, call.inputs, names, "json" if as_text else "binary", after)
+        if len(set(names)) < len(names):
+            raise tensor_codec.bad(
+                f"Output {tensor_codec.shown(Counter(names).most_common(1)[0][0])} is requested twice."
+            )
+        form: costs.Form = "json" if as_text else "binary"
+        inferred = await self.service.infer(ref, call.inputs, names, form, after, (call.id, call.parameters))
         for name, count in {each.name: each.classes for each in call.outputs if each.classes}.items():
             spec, scores = await self._catalog.resolve(inferred.ref), inferred.outputs[name]
-            file = next(each.labels for each in spec.outputs if each.name == name)
-            labels = (await self._text(spec, file)).split("\n") if file else []
+            labels = await self._catalog.labels(spec, name)
             inferred.outputs[name] = await tensor_codec.sized(
                 scores.nbytes, _classes, scores, count, labels, spec.max_batch
             )
         return inferred
-
-    async def _text(self, spec: ModelSpec, name: str) -> str:
-        """One of a version's small files, which never change."""
-        uri = self._deployment.layout.model(spec.ref) + name
-        if uri not in self._texts:
-            if (data := await self._deployment.storage.get(uri)) is None:
-                raise InferqError("unknown_model", f"{spec.ref} has just been removed.")
-            self._texts[uri] = data.decode(errors="replace")
-        return self._texts[uri]
 
     async def is_ready(self) -> bool:
         return all((await self.service.readiness()).values())
@@ -145,7 +160,7 @@ class Protocol:
         }
 
     async def config(self, ref: str) -> Any:
-        text = await self._text(await self._catalog.resolve(ref), CONFIG)
+        text = await self._catalog.text(await self._catalog.resolve(ref), CONFIG)
         return text_format.Parse(text, model_config_pb2.ModelConfig())
 
     async def index(self, only_ready: bool) -> list[dict[str, str]]:
@@ -180,24 +195,26 @@ def _tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
 
 
 def _statistics(ref: str, counts: list[ModelCounts]) -> dict[str, Any]:
-    outcomes: Counter[str] = sum((Counter(each.outcomes) for each in counts), Counter())
+    outcomes: Counter[str] = sum((Counter(each.outcomes) + Counter(each.calls) for each in counts), Counter())
     batches: Counter[int] = sum((Counter(each.batch_sizes) for each in counts), Counter())
     succeeded = outcomes["succeeded"]
-
-    def duration(*stages: str) -> dict[str, int]:
-        seconds = sum(each.stage_seconds.get(stage, 0) for each in counts for stage in stages)
-        return {"count": succeeded, "ns": round(seconds * 1e9)}
-
+    seconds = {
+        "queue": sum(each.waited_seconds for each in counts),
+        "compute_input": sum(each.stage_seconds.get("decode", 0) for each in counts),
+        "compute_infer": sum(each.run_seconds or each.stage_seconds.get("model", 0) for each in counts),
+        "compute_output": sum(each.stage_seconds.get("store", 0) for each in counts),
+    }
+    seconds["success"] = sum(seconds.values())
     name, _, version = ref.partition(":")
     return {
         "name": name,
         "version": version,
         "inference_count": succeeded,
-        "execution_count": batches.total(),
+        "execution_count": batches.total() or succeeded,  # An ensemble has no batches of its own.
         "inference_stats": {
-            "success": duration(*_STAGES.values()),
             "fail": {"count": outcomes.total() - succeeded, "ns": 0},
-            **{field: duration(stage) for field, stage in _STAGES.items()},
+            **{field: {"count": succeeded, "ns": round(spent * 1e9)} for field, spent in seconds.items()},
+            **{field: {"count": 0, "ns": 0} for field in ("cache_hit", "cache_miss")},
         },
         "batch_stats": [
             {"batch_size": size, "compute_infer": {"count": count, "ns": 0}} for size, count in sorted(batches.items())

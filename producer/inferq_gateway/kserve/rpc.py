@@ -18,7 +18,7 @@ from inferq_gateway.kserve.intake import Intake
 from inferq_gateway.kserve.protocol import Call, Protocol
 from inferq_gateway.memory.budget import FREE_BYTES
 from inferq_gateway.service import Inferred
-from inferq_gateway.web import NOT_FOR_APPS, OWNER, STATUSES
+from inferq_gateway.web import NOT_FOR_APPS, OWNER, STATUSES, triton_message
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _OPEN = ("ServerLive", "ServerReady")
@@ -48,7 +48,8 @@ def _parse(kind: Any, data: bytes) -> Any:
 def _decode(request: Any) -> Call:
     # Each read of a field makes an object, so none is read twice.
     given, asked, raw = request.inputs[:], request.outputs[:], request.raw_input_contents[:]
-    for each in (request, *given, *asked):
+    protocol.check_parameters(parameters := _values(request.parameters))
+    for each in (*given, *asked):
         protocol.check_parameters(each.parameters)
     if raw and len(raw) != len(given):
         raise tensor_codec.bad(f"There are {len(given)} inputs, but {len(raw)} raw_input_contents.")
@@ -62,13 +63,12 @@ def _decode(request: Any) -> Call:
                 *about, [value for _, field in each.contents.ListFields() for value in field]
             )
         tensor_codec.add_input(inputs, about[0], array)
-    outputs = [protocol.wanted(each.name, _class_count(each.parameters), True) for each in asked]
-    return Call(request.id, inputs, tuple(outputs))
+    outputs = [protocol.wanted(each.name, _values(each.parameters).get("classification", 0), True) for each in asked]
+    return Call(request.id, inputs, tuple(outputs), True, protocol.own_parameters(parameters))
 
 
-def _class_count(parameters: Any) -> object:
-    fields = parameters["classification"].ListFields() if "classification" in parameters else ()
-    return fields[0][1] if fields else 0
+def _values(parameters: Any) -> dict[str, object]:
+    return {name: value for name in parameters for _, value in parameters[name].ListFields()} if parameters else {}
 
 
 def _encode(model: str, call: Call, inferred: Inferred, streamed: bool) -> bytes:
@@ -83,7 +83,7 @@ def _encode(model: str, call: Call, inferred: Inferred, streamed: bool) -> bytes
 
 
 def _failure(error: InferqError, call_id: str) -> bytes:
-    reply = pb.ModelStreamInferResponse(error_message=error.message, infer_response={"id": call_id})
+    reply = pb.ModelStreamInferResponse(error_message=triton_message(error), infer_response={"id": call_id})
     return bytes(reply.SerializeToString())
 
 
@@ -94,7 +94,7 @@ def _unary(answer: Callable[[Any], Awaitable[bytes]]) -> Any:
         try:
             return await answer(context)
         except InferqError as error:
-            await context.abort(_CODES[STATUSES[error.code]], error.message)
+            await context.abort(_CODES[STATUSES[error.code]], triton_message(error))
 
     return grpc.stream_unary_rpc_method_handler(handle)
 

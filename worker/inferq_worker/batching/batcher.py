@@ -84,7 +84,7 @@ class Batcher(Generic[P, R]):
         self._regrow_at, self._regrow_seconds = -math.inf, _FIRST_REGROW_SECONDS
         self.policy = policy
         self.row_seconds: float | None = None
-        self.busy_seconds = 0.0
+        self.busy_seconds = self.waited_seconds = 0.0
         self.batch_sizes: Counter[int] = Counter()
 
         def live() -> None:
@@ -185,6 +185,8 @@ class Batcher(Generic[P, R]):
             if not (entry := queue.popleft()).future.done():
                 batch.append(entry)
                 rows += entry.rows
+        now = time.monotonic()
+        self.waited_seconds += sum((now - entry.since) * len(entry.item.ids) for entry in batch)
         del queues[key]
         if queue:
             queues[key] = queue

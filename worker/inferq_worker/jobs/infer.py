@@ -20,6 +20,7 @@ from inferq_worker.inputs.images import ImageInput
 from inferq_worker.inputs.readings import Outputs
 from inferq_worker.inputs.tensors import TensorInput
 from inferq_worker.jobs.embed import image_of
+from inferq_worker.serving import python
 from inferq_worker.work.delivery import Delivery
 from inferq_worker.work.item import Item
 
@@ -58,6 +59,7 @@ async def run(context: Context, item: Item) -> list[dict[str, Any]]:
     """A result for each of the item's jobs."""
     requests: list[InferRequest] = [item.delivery.request(job) for job in item.ids]
     first, count = requests[0], len(requests)
+    python.about.set(first.about or ("", ""))
     if first.image:
         async with context.fetcher.open(image_of(context, item, EmbedRequest(**first.image)), item) as image:
             picture = ImageInput(image, Outputs(first.outputs, first.top_k), cpu_only=True)

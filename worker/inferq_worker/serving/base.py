@@ -3,6 +3,7 @@
 import abc
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -41,6 +42,7 @@ class LoadedModel(abc.ABC):
     def __init__(self, spec: ModelSpec, folder: Path, cores: int) -> None:
         self.spec = spec
         self.labels = {each.name: _lines(folder / each.labels) for each in spec.outputs if each.labels}
+        self.calls: Counter[str] = Counter()
         self.users = 0
         self.loaded_at = time.time()
         self._cores = cores
@@ -58,6 +60,16 @@ class LoadedModel(abc.ABC):
     async def run(
         self, item: Item, inputs: Tensors, outputs: Sequence[str], collator: Collator = STACKING
     ) -> Tensors: ...
+
+    async def run_step(self, item: Item, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        """`run` for a pipeline, whose job counts under another model."""
+        try:
+            results = await self.run(item, inputs, outputs)
+        except InferqError as error:
+            self.calls[error.code] += 1
+            raise
+        self.calls["succeeded"] += 1
+        return results
 
     @abc.abstractmethod
     def close(self) -> None: ...

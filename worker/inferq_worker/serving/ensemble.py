@@ -20,6 +20,10 @@ class LoadedEnsemble(LoadedModel):
         self._ensemble = Ensemble(spec, [step.spec for step in steps])
         for step in steps:
             step.users += 1
+        for output in spec.outputs:
+            for ref, name in spec.makers(output.name):
+                if inherited := self._by_ref[ref].labels.get(name):
+                    self.labels.setdefault(output.name, inherited)
 
     @property
     def threads(self) -> int:
@@ -38,7 +42,7 @@ class LoadedEnsemble(LoadedModel):
         return sum(step._ready_limit() for step in self._by_ref.values())
 
     async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str], collator: Collator = STACKING) -> Tensors:
-        return await self._ensemble.run(inputs, outputs, lambda ref, *call: self._by_ref[ref].run(item, *call))
+        return await self._ensemble.run(inputs, outputs, lambda ref, *call: self._by_ref[ref].run_step(item, *call))
 
     def close(self) -> None:
         for step in self._steps:

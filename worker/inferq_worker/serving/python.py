@@ -13,7 +13,8 @@ from inferq import tensors
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
 from inferq.tensors import Tensors
-from inferq_models.pipelines.python import Instance, Program, Request
+from inferq_models.pipelines.host import Request
+from inferq_models.pipelines.python import Instance, Program
 from inferq_worker.batching.batcher import Batcher, BatchPolicy
 from inferq_worker.batching.collator import STACKING, Collator
 from inferq_worker.batching.watchdog import Watchdog
@@ -23,6 +24,8 @@ from inferq_worker.work.item import Item
 
 _BATCH_SECONDS = 1.0
 
+about: ContextVar[tuple[str, str]] = ContextVar("about", default=("", ""))
+"""The id and the parameters of the request that this task serves. An ensemble's steps inherit them."""
 _caller: ContextVar[str | None] = ContextVar("caller", default=None)
 
 
@@ -113,7 +116,8 @@ class LoadedPython(LoadedModel):
 
     async def run(self, item: Item, inputs: Tensors, outputs: Sequence[str], collator: Collator = STACKING) -> Tensors:
         item.provider = item.provider or self._provider
-        rows, request = max(self._rows_of(inputs), 1), Request(item.id, inputs, outputs)
+        request_id, parameters = about.get()
+        rows, request = max(self._rows_of(inputs), 1), Request(request_id or item.id, inputs, outputs, parameters)
         self._row_bytes = 1 + sum(map(tensors.weight, inputs.values())) / rows
         # As in Triton, code that stacks its requests can count on equal shapes.
         key = tuple((name, name in self._ragged or array.shape[1:]) for name, array in inputs.items())
@@ -127,14 +131,15 @@ class LoadedPython(LoadedModel):
         pinned: dict[str, str] = {}
         obstacles: list[InferqError] = []
 
-        async def call(ref: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        async def call(ref: str, request: Request) -> Tensors:
             _caller.set(self.spec.ref)
+            about.set((request.id, request.parameters))
             try:
                 if ref not in pinned:
                     pinned.setdefault(ref, (await self._calls.resolve(ref)).ref)
                 with await self._calls.acquire(pinned[ref]) as model:
-                    tensors.check_outputs(model.spec, outputs, 0)
-                    return await model.run(item, tensors.check_inputs(model.spec, inputs), outputs)
+                    tensors.check_outputs(model.spec, request.outputs, 0)
+                    return await model.run_step(item, tensors.check_inputs(model.spec, request.inputs), request.outputs)
             except InferqError as error:
                 if may_wait(item.delivery, error):
                     obstacles.append(error)

@@ -100,7 +100,8 @@ class Sources:
             rows, problem = rows + len(chunk.entries), problem or chunk.entries[0].problem
         if problem:
             summary = f"None of the {rows:,} rows of {self.label} can be embedded. The first: " if rows > 1 else ""
-            raise InferqError(problem[0], summary + passwords.from_text(problem[1]))
+            hint = " For a column of texts, give --text-column." if self._options.column else ""
+            raise InferqError(problem[0], summary + passwords.from_text(problem[1]) + hint)
         passed = f" ({self.skipped:,} other files were passed over)" if self.skipped else ""
         wanted = "images" if self._options.text_column is None else "tables with rows"
         raise InferqError("bad_input", f"There are no {wanted} in {self.label}{passed}.")
