@@ -2,6 +2,11 @@ PYTHON ?= python3
 PINS := ops/constraints.txt
 BIN := .venv/bin
 PARALLEL ?= -n 3 --dist worksteal
+# Tests that between them use every dependency, and what they need besides.
+LOWEST_TESTS ?= tests/gateway/test_api.py tests/gateway/test_triton.py tests/producer/test_celery.py \
+	tests/producer/test_text.py tests/models/test_images.py tests/models/test_precision.py tests/runs/test_data_sets.py \
+	tests/runs/test_command.py tests/worker/test_fetch.py tests/ops/test_production.py
+LOWEST_TOOLS := duckdb embedding-reader httpx hypothesis pandas polars pytest pytest-timeout pytest-xdist pyyaml tifffile 'tritonclient[http]'
 # Workers refuse to ignore a GPU, so a machine with one needs CUDA's libraries.
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q ^GPU && echo ,gpu)
 export ORT_DISABLE_TELEMETRY := 1
@@ -14,7 +19,7 @@ else
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet $(2)
 endif
 
-.PHONY: demo test test-slow test-export test-containers lint chaos bench pins
+.PHONY: demo test test-slow test-export test-lowest test-containers lint chaos bench pins
 
 .venv/.ready: pyproject.toml $(PINS)
 	@echo "Setting up .venv, once."
@@ -26,6 +31,15 @@ endif
 .venv-export/.ready: pyproject.toml $(PINS) ops/constraints-export.txt
 	$(PYTHON) -m venv .venv-export
 	.venv-export/bin/python -m pip install --quiet -c $(PINS) -c ops/constraints-export.txt -e '.[dev,export]'
+	@touch $@
+
+# Each direct dependency at the lowest version that pyproject.toml allows.
+.venv-lowest/.ready: pyproject.toml | .venv/.ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip compile --quiet --python .venv-lowest --resolution lowest-direct --extra openvino \
+		--output-file .venv-lowest/constraints.txt pyproject.toml
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-lowest -c .venv-lowest/constraints.txt \
+		-e '.[openvino$(GPU)]' $(LOWEST_TOOLS)
 	@touch $@
 
 .venv-peers/.ready: ops/bench/peers.txt ops/bench/peers-gpu.txt
@@ -50,6 +64,9 @@ test-slow: .venv/.ready
 
 test-export: .venv-export/.ready
 	.venv-export/bin/pytest -m export tests/models tests/pipelines $(ARGS)
+
+test-lowest: .venv-lowest/.ready
+	.venv-lowest/bin/pytest $(PARALLEL) -m 'not export and not slow' $(LOWEST_TESTS) $(ARGS)
 
 test-containers: .venv/.ready
 	$(BIN)/pytest -s --timeout 3600 -m containers tests/containers $(ARGS)

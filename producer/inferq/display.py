@@ -1,6 +1,7 @@
 """Renders users' values for messages, logs and records."""
 
 import re
+import signal
 
 from inferq.locations import NO_SCHEME, lacks_scheme
 
@@ -43,3 +44,12 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.4g} {unit}"
     return f"{count:.0f} bytes"
+
+
+def over_the_image_limit(name: str, limit: int) -> str:
+    return f"{name} is over the limit of {size(limit)} (INFERQ_MAX_IMAGE_BYTES)."
+
+
+def exit_status(status: int) -> str:
+    """That of a child process, as `subprocess` gives it."""
+    return signal.Signals(-status).name if status < 0 else f"status {status}"

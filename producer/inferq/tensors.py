@@ -240,3 +240,8 @@ def _fixed_width(name: str, array: Array) -> Array:
             "bad_input", f"A string in {name} ends in a zero byte, which .npz drops. Use the Python client or /v2."
         )
     return plain
+
+
+def sigmoid(logits: Array) -> Array:
+    """Without overflow."""
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))

@@ -23,7 +23,9 @@ async def _gather(deployment: "Deployment") -> dict[str, Any]:
     workers = await deployment.leases.workers()
     return {
         "queue": dataclasses.asdict(await deployment.jobs.counts()),
-        "workers": [worker.model_dump(mode="json", exclude={"counts", "output_allow"}) for worker in workers],
+        "workers": [
+            worker.model_dump(mode="json", exclude={"counts", "custom_metrics", "output_allow"}) for worker in workers
+        ],
         "runs": [run.as_json() for run in await deployment.runs.latest(20)],
         "obstacles": await obstacles.find(deployment),
     }

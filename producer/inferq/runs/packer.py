@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
-from inferq.display import redact, size
+from inferq.display import over_the_image_limit, redact
 from inferq.policy import Policy
 from inferq.runs.input.rows import InputRow
 from inferq.runs.output.parts import Previous, ShardInput, StagedRow
@@ -48,7 +48,7 @@ def pack(
             span = () if entry.offset is None else (entry.offset, entry.size)
             return StagedRow(source, entry.size, uri, *span)
         if entry.size > max_bytes:
-            cause = f"{redact(source)} has {size(entry.size)}, and the limit for an image is {size(max_bytes)}."
+            cause = over_the_image_limit(redact(source), max_bytes)
             return StagedRow(source, entry.size, code="too_large", message=cause)
         try:
             data = content(entry)

@@ -8,7 +8,7 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from inferq.display import printable, redact, size
+from inferq.display import over_the_image_limit, printable, redact
 from inferq.errors import InferqError
 from inferq.locations import NO_SCHEME, is_data_uri, is_url, lacks_scheme
 from inferq.tensors import Array
@@ -48,7 +48,7 @@ def is_one(value: object) -> bool:
 
 def check_size(what: str, count: int, limit: int) -> None:
     if count > limit:
-        raise InferqError("too_large", f"{what} is over the limit of {size(limit)} (INFERQ_MAX_IMAGE_BYTES).")
+        raise InferqError("too_large", over_the_image_limit(what, limit))
 
 
 def read(path: Path, limit: int) -> tuple[str, bytes]:

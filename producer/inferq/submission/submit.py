@@ -106,11 +106,10 @@ async def embed_jobs(
 
     async def new_job(image: Image, key: str | None, stamp: int) -> NewJob:
         job_id = deployment.new_id(idempotency_key)
-        if key is not None and template.store is False:
-            raise InferqError("bad_input", "A key names a stored embedding, so it does not go with store=False.")
+        name = stored_key(key, template.store is not False)
         inline = INLINE_UNSTORED_BYTES if template.store is False else INLINE_INPUT_BYTES
         source, fields = await _image_fields(deployment, job_id, image, inline)
-        request = template._replace(key=None if key is None else file_name(key), stamp=stamp, **fields)
+        request = template._replace(key=name, stamp=stamp, **fields)
         digest = None if idempotency_key is None else request_digest(ref, request._replace(stamp=0))
         return NewJob(job_id, route, messages.encode(request), source, digest, key=request.key)
 
@@ -133,7 +132,7 @@ async def _image_fields(
             raise InferqError("too_large", f"{redact(url)} is longer than {_LONGEST_URL:,} characters.")
         return redact(url), {"url": url}
     source, data = await _image_bytes(image, deployment.settings.max_image_bytes)
-    where = {"staged": await _stage(deployment, job_id, data)} if len(data) > inline else {"data": data}
+    where = {"staged": await _stage_input(deployment, job_id, data)} if len(data) > inline else {"data": data}
     return source, {"name": source, **where}
 
 
@@ -178,7 +177,7 @@ class InferJobMaker:
         packed = staged = None
         try:
             if count > INLINE_INPUT_BYTES:
-                staged = await _stage(deployment, job_id, await asyncio.to_thread(tensors.to_staged, arrays))
+                staged = await _stage_input(deployment, job_id, await asyncio.to_thread(tensors.to_staged, arrays))
             else:
                 packed = tensors.pack_all(arrays)
             request = InferRequest(packed, staged, self._outputs, self._top_k, None, about if is_read else None)
@@ -220,12 +219,24 @@ async def _image_bytes(image: object, limit: int) -> tuple[str | None, bytes]:
     return None, await asyncio.to_thread(lambda: file_of(data_of(image) if isinstance(image, str) else image, limit))
 
 
-async def _stage(deployment: Deployment, job_id: str, data: bytes) -> str:
+async def _stage_input(deployment: Deployment, job_id: str, data: bytes) -> str:
     # Named by content, so that a repeat under an idempotency key can never replace the first job's input.
     name = "input-" + await asyncio.to_thread(lambda: hashlib.sha256(data).hexdigest()[:32])
-    await deployment.jobs.note_staging([job_id], STAGING_SECONDS)
-    await deployment.storage.put(deployment.layout.staging(job_id) + name, data)
+    await stage(deployment, job_id, name, data)
     return name
+
+
+async def stage(deployment: Deployment, job_id: str, name: str, data: bytes) -> str:
+    """Keeps a file in S3 for as long as the job's record, and answers its URI."""
+    await deployment.jobs.note_staging([job_id], STAGING_SECONDS)
+    await deployment.storage.put(uri := deployment.layout.staging(job_id) + name, data)
+    return uri
+
+
+def stored_key(key: str | None, store: bool) -> str | None:
+    if key is not None and not store:
+        raise InferqError("bad_input", "A key names a stored embedding, so it does not go with store=False.")
+    return None if key is None else file_name(key)
 
 
 def request_digest(model: str, request: messages.Request) -> str:

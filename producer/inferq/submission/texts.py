@@ -9,8 +9,7 @@ from inferq.errors import InferqError
 from inferq.jobstore.submitter import NewJob
 from inferq.messages import TextRequest
 from inferq.specs import ModelSpec
-from inferq.storage.layout import file_name
-from inferq.submission.submit import find_route, request_digest
+from inferq.submission.submit import find_route, request_digest, stored_key
 
 MOST_TEXTS = 10_000
 TEXT_BYTES = 1_000_000
@@ -64,15 +63,13 @@ def prompt_for(half: ModelSpec, prompt: str | None) -> str:
 
 
 def embedding(text: str | Iterable[str], prompt: str | None, key: str | None, reuse: bool, store: bool) -> TextRequest:
-    if key is not None and not store:
-        raise InferqError("bad_input", "A key names a stored embedding, so it does not go with store=False.")
     single = isinstance(text, str)
     texts = listed([text] if isinstance(text, str) else text, "text")
     if prompt is not None and check(prompt, "The prompt") * len(texts) > JOB_BYTES:
         raise InferqError("too_large", f"The prompt, once for each text, is over the limit of {size(JOB_BYTES)}.")
     if key is not None and not texts:
         raise InferqError("bad_input", "There are no texts, so there is nothing to store under the key.")
-    return TextRequest(texts, single, None, prompt, None if key is None else file_name(key), 0, reuse, store)
+    return TextRequest(texts, single, None, prompt, stored_key(key, store), 0, reuse, store)
 
 
 def reranking(query: str, documents: Iterable[str]) -> TextRequest:

@@ -1,6 +1,6 @@
 """Submitting jobs."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query
@@ -18,7 +18,7 @@ from inferq.submission.images import check_image
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
 from inferq_gateway.kserve import codec
-from inferq_gateway.kserve.http import TENSOR
+from inferq_gateway.kserve.http import TENSOR, F
 from inferq_gateway.memory import costs, spool
 from inferq_gateway.memory.budget import FREE_BYTES
 from inferq_gateway.service import Service
@@ -161,7 +161,13 @@ async def _read_form(service: Service, request: Request, limit: int) -> tuple[by
         await form.close()
 
 
-@router.post("/infer", status_code=202, response_model=Accepted, openapi_extra=bodies.described({bodies.JSON: _INFER}))
+def _queues(path: str, schema: dict[str, Any]) -> Callable[[F], F]:
+    return router.post(
+        path, status_code=202, response_model=Accepted, openapi_extra=bodies.described({bodies.JSON: schema})
+    )
+
+
+@_queues("/infer", _INFER)
 async def infer(service: ServiceDep, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues tensors for a model."""
     json_length = request.headers.get(codec.HEADER_LENGTH)
@@ -184,12 +190,7 @@ async def infer(service: ServiceDep, request: Request, idempotency_key: Idempote
     return await _accepted(service, [job.id], bool(idempotency_key), several=False)
 
 
-@router.post(
-    "/text",
-    status_code=202,
-    response_model=Accepted,
-    openapi_extra=bodies.described({bodies.JSON: Text.model_json_schema()}),
-)
+@_queues("/text", Text.model_json_schema())
 async def text(service: ServiceDep, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues one job that embeds a text, or a list of them."""
     call = bodies.checked(Text, await bodies.read_json(request))
@@ -197,12 +198,7 @@ async def text(service: ServiceDep, request: Request, idempotency_key: Idempoten
     return await _accepted(service, [job.id], bool(idempotency_key), several=False)
 
 
-@router.post(
-    "/rerank",
-    status_code=202,
-    response_model=Accepted,
-    openapi_extra=bodies.described({bodies.JSON: Documents.model_json_schema()}),
-)
+@_queues("/rerank", Documents.model_json_schema())
 async def rerank(service: ServiceDep, request: Request, idempotency_key: IdempotencyKey = None) -> Response:
     """Queues one job that scores documents against a query."""
     call = bodies.checked(Documents, await bodies.read_json(request))

@@ -18,7 +18,7 @@ from aiohttp.http_exceptions import ContentEncodingError
 from yarl import URL
 
 from inferq.concurrency.backoff import Backoff
-from inferq.display import printable, redact, size
+from inferq.display import over_the_image_limit, printable, redact, size
 from inferq.errors import InferqError, WorkerFault
 from inferq.settings import Settings
 from inferq_worker.fetching.connections import Connections, NotPublic, Unchecked
@@ -76,7 +76,7 @@ class Sink(Protocol):
 
 
 def too_large(name: str, limit: int) -> InferqError:
-    return InferqError("too_large", f"{name} is over the limit of {size(limit)} (INFERQ_MAX_IMAGE_BYTES).")
+    return InferqError("too_large", over_the_image_limit(name, limit))
 
 
 def denied(name: str, what: str) -> InferqError:

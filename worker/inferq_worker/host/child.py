@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -10,6 +9,7 @@ from typing import IO
 
 import psutil
 
+from inferq.display import exit_status
 from inferq.settings import Settings
 from inferq_worker.host.assignments import Assignment
 from inferq_worker.host.child_protocol import CAUSE, READY
@@ -62,9 +62,7 @@ class Child:
     @property
     def ending(self) -> str:
         """Why it ended, in its own words if it left any."""
-        status = self.process.returncode
-        how = signal.Signals(-status).name if status < 0 else f"status {status}"
-        return self._cause or f"It ended with {how}. Its log may say why."
+        return self._cause or f"It ended with {exit_status(self.process.returncode)}. Its log may say why."
 
     def is_frozen(self) -> bool:
         try:

@@ -98,7 +98,7 @@ def _classes(model: LoadedModel, outputs: Tensors, count: int) -> dict[str, Any]
     name = model.spec.classes_output or "logits"
     scores = _finite(model, outputs, name).ravel()
     if name == "logits":
-        scores = _softmax(scores) if len(scores) > 1 else np.exp(-np.logaddexp(0, -scores))
+        scores = _softmax(scores) if len(scores) > 1 else tensors.sigmoid(scores)
     best = tensors.ranking(scores, count)
     return {"top_labels": _labels(model, name, best), "top_scores": scores[best].tolist()}
 
@@ -110,7 +110,7 @@ def _detections(model: LoadedModel, outputs: Tensors, least: float, region: Regi
     logits, boxes = _finite(model, outputs, "logits"), _finite(model, outputs, "pred_boxes").reshape(-1, 4)
     logits = logits.reshape(len(boxes), -1)
     if len(model.labels.get("logits", ())) == logits.shape[1]:
-        scores = np.exp(-np.logaddexp(0, -logits))
+        scores = tensors.sigmoid(logits)
     else:
         scores = _softmax(logits)[:, :-1]
         scores = np.where(scores == scores.max(1, keepdims=True), scores, -1)

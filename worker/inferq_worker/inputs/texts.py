@@ -12,7 +12,7 @@ import numpy as np
 from inferq.errors import InferqError
 from inferq.specs import ModelSpec
 from inferq.submission.texts import prompt_for
-from inferq.tensors import Array, Tensors
+from inferq.tensors import Array, Tensors, sigmoid
 from inferq_models.text.tokens import IDS, MASK, Tokens
 from inferq_worker.batching.batcher import Batcher, BatchPolicy
 from inferq_worker.batching.collator import Collator
@@ -145,7 +145,7 @@ class Texts(InputKind[Sequence[Tokens], Array]):
         if not np.isfinite(array).all():
             raise InferqError("model_failed", f"Output {spec.text.output} of {spec.ref} holds NaN or infinity.")
         if spec.text.sigmoid:
-            array = np.exp(-np.logaddexp(0, -array))
+            array = sigmoid(array)
         return array[:, 0] if spec.text.reranks and array.shape[1] == 1 else array
 
 

@@ -12,7 +12,7 @@ from inferq import tensors
 from inferq.errors import InferqError
 from inferq.messages import EmbedRequest, InferRequest, Packed
 from inferq.records import INLINE_OUTPUT_BYTES
-from inferq.submission.submit import STAGING_SECONDS
+from inferq.submission.submit import stage
 from inferq.tensors import Tensors
 from inferq_worker.batching.collator import STACKING
 from inferq_worker.context import Context
@@ -115,7 +115,4 @@ def _inline(outputs: dict[str, Packed], count: int) -> list[dict[str, Any]]:
 
 
 async def _stored(context: Context, job: str, outputs: Tensors) -> dict[str, Any]:
-    uri = context.layout.staging(job) + "output"
-    await context.jobs.note_staging([job], STAGING_SECONDS)
-    await context.storage.put(uri, await asyncio.to_thread(tensors.to_staged, outputs))
-    return {"uri": uri}
+    return {"uri": await stage(context, job, "output", await asyncio.to_thread(tensors.to_staged, outputs))}

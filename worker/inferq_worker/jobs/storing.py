@@ -11,7 +11,7 @@ from inferq import keyed, tensors
 from inferq.errors import InferqError
 from inferq.messages import INLINE_INPUT_BYTES, EmbedRequest, TextRequest
 from inferq.records import INLINE_OUTPUT_BYTES
-from inferq.submission.submit import STAGING_SECONDS
+from inferq.submission.submit import stage
 from inferq.tensors import Array
 from inferq_worker.context import Context
 from inferq_worker.work.item import Item
@@ -69,10 +69,7 @@ async def unstored(context: Context, item: Item, array: Array) -> dict[str, Any]
     """An array that is too large for a record is staged, and goes when the record does."""
     if len(npy := tensors.to_npy(array)) <= INLINE_INPUT_BYTES:
         return {"npy": npy}
-    uri = context.layout.staging(item.id) + "output.npy"
-    await context.jobs.note_staging([item.id], STAGING_SECONDS)
-    await context.storage.put(uri, npy)
-    return {"copy": uri}
+    return {"copy": await stage(context, item.id, "output.npy", npy)}
 
 
 def one_segment(name: str) -> str:

@@ -6,7 +6,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from inferq.deployment import Deployment, default_upload
-from inferq.display import printable
+from inferq.display import exit_status, printable
 from inferq.errors import InferqError, TooNew, WorkerFault
 from inferq.messages import UploadRequest
 from inferq.specs import check_name
@@ -133,7 +132,7 @@ class Uploader:
         if status == os.EX_TEMPFAIL:
             raise WorkerFault(f"The worker cannot write to {self._scratch}. Is its disk full?")
         if status:
-            cause = signal.Signals(-status).name if status < 0 else f"status {status}"
+            cause = exit_status(status)
             last = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
             raise InferqError("bad_model", f"Checking the model ended its process with {cause}. {printable(last, 500)}")
         result = json.loads((folder / "out" / "result.json").read_text())

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from inferq.display import printable, redact, size, storable
+from inferq.display import over_the_image_limit, printable, redact, storable
 from inferq.errors import InferqError
 from inferq.locations import NO_SCHEME, data_of, is_data_uri, is_url, starts_like_image
 from inferq.policy import path_of
@@ -115,8 +115,7 @@ def inline_entry(value: bytes | str, source: str | None, max_bytes: int) -> Inpu
     digest = hashlib.sha256(data).hexdigest()
     source = storable(source or f"sha256:{digest}")
     if len(data) > max_bytes:
-        cause = f"{printable(source, 300)} has {size(len(data))}, and the limit for an image is {size(max_bytes)}."
-        return InputRow(source, problem=("too_large", cause))
+        return InputRow(source, problem=("too_large", over_the_image_limit(printable(source, 300), max_bytes)))
     return InputRow(source, data=data, size=len(data), stamp=digest[:32], changed=math.inf)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from inferq.display import printable, size, storable
+from inferq.display import over_the_image_limit, printable, storable
 from inferq.locations import has_image_name, unread_format
 from inferq.runs import temporary
 from inferq.runs.input import archives
@@ -110,8 +110,9 @@ class Samples:
         if unread_format(member.name):
             return unread_entry(source)
         if member.size > self._max_bytes:
-            sizes = f"{size(member.size)}, and the limit for an image is {size(self._max_bytes)}"
-            return InputRow(source, problem=("too_large", f"{printable(source, 300)} has {sizes}."))
+            return InputRow(
+                source, problem=("too_large", over_the_image_limit(printable(source, 300), self._max_bytes))
+            )
         entry = InputRow(source, size=member.size, stamp=self.stamp.text, changed=self.stamp.changed)
         if archive.is_plain and isinstance(self.file, LocalFile) and member.size:
             return entry._replace(path=self.file.path, offset=member.at)
