@@ -31,6 +31,9 @@ _STATES: dict[str, State] = {
     "REVOKED": "cancelled",
 }
 _STATUSES = {state: status for status, state in _STATES.items()}
+_STOCK_REVOKED = b'{"status": "REVOKED"'
+"""Begins what a stock Celery worker on the same Redis writes over a job's record when it hears of a revoke."""
+_REVOKED = {"exc_message": ["cancelled", "The job was revoked."]}
 _FINAL_HEADS = tuple(f'{{"status":"{_STATUSES[state]}"'.encode() for state in FINAL_STATES)
 
 
@@ -76,6 +79,8 @@ class Record:
 
     def __init__(self, raw: bytes) -> None:
         self._fields: dict[str, Any] = orjson.loads(raw)
+        if raw.startswith(_STOCK_REVOKED):
+            self._fields |= {"format": FORMAT, "kind": "embed", "model": "", "result": _REVOKED}
         check_format(self._fields.get("format"), "The job's record", FORMAT)
         self.state = _STATES[self._fields["status"]]
         self.kind: Kind = self._fields["kind"]
@@ -124,7 +129,7 @@ def _encode(value: object) -> str:
 
 
 def is_final(raw: bytes) -> bool:
-    return raw.startswith(_FINAL_HEADS)
+    return raw.startswith(_FINAL_HEADS) or raw.startswith(_STOCK_REVOKED)
 
 
 def tail(

@@ -37,7 +37,7 @@ def send(processes, number):
 async def take_and_vanish(deployment, seconds):
     """Pops a message as a worker does that is killed in the same instant."""
     fields = {"pools": ["default"], "jobs": 1, "shards": True, "worker": '"worker":"ghost"'}
-    fields |= {"spare": 1, "costs": {}, "unknown_cost": 1}
+    fields |= {"spare": 1, "costs": {}, "unknown_cost": 1, "turn": 1, "express": 0}
     return await deployment.redis.run("take", lease="ghost/", seconds=seconds, **fields)
 
 

@@ -137,7 +137,7 @@ def test_countdown_expires_priority_and_revoke(app, q, origin):
     )
     revoked.revoke()
     for each in (revoked, embed.apply_async(countdown=1, expires=0.5)):
-        assert (each.get(30, propagate=False).code, each.state) == ("cancelled", "REVOKED")
+        assert (each.get(30, propagate=False) and each.state, q.job(each.id).status().state) == ("REVOKED", "cancelled")
     assert is_right(urgent.get(30), 1)
     assert later.get(30)
     assert q.job(later.id).status().started_at > now + 2
@@ -166,3 +166,15 @@ def test_inspect_lists_what_a_worker_holds_and_revoking_a_message_cancels_its_jo
     app.control.revoke(message, terminate=True)
     assert [job.wait(3).state for job in jobs] == ["cancelled"] * 3
     until(lambda: not held())
+
+
+def test_a_job_whose_record_a_stock_worker_overwrites_still_ends(app, q, stack, origin):
+    origin.open.clear()
+    job = q.embed(origin.url(1), "light", callback_url=origin.add("/told", b""))
+    until(lambda: origin.requests)
+    app.backend.mark_as_revoked(job.id, "revoked")
+    assert q.job(job.id).wait(30).error.code == "cancelled"
+    origin.open.set()
+    until(lambda: "/told" in origin.requests)
+    assert redis_of(stack).zscore("inferq:open", job.id) is None
+    assert (q.job(job.id).status().state, q.job(job.id).status().model) == ("cancelled", "light:1")

@@ -13,6 +13,8 @@ local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local now_text = string.format('%.6f', now)
 local QUEUED_HEAD = '{"status":"PENDING","result":null,"traceback":null'
+local REVOKED_HEAD = '{"status":"REVOKED","traceback":null,"result":{"exc_type":"JobFailed",' ..
+  '"exc_module":"inferq.errors","exc_message":["cancelled","The job was revoked."]}'
 local closed = {} -- the jobs that this script has ended
 
 local function words(text)
@@ -97,9 +99,22 @@ local function model_of(record)
   return string.match(record, '"model":"([^"]*)"', (string.find(record, '"model":', 1, true)))
 end
 
+-- A revoke reaches stock Celery workers too, and they write a record of their own over the job's. It then still has to
+-- end here, by what its message says of it.
+local close
+local function cancel_overwritten(id, message, pool)
+  local model, app = owner(message)
+  local tail = string.format(',"task_id":"%s","format":1,"kind":"%s","model":"%s","pool":"%s"%s,"submitted_at":%s}', id,
+    string.match(message, '"task": ?"inferq%.(%a+)"') or '', string.match(model, '^[^/]*'), pool,
+    app ~= '' and ',"app":"' .. app .. '"' or '', call('ZSCORE', OPEN, id))
+  local seconds = math.max(call('TTL', RECORD .. id), 60)
+  call('SET', RECORD .. id, QUEUED_HEAD .. tail)
+  close({{state = 'cancelled', ids = {id}, heads = {REVOKED_HEAD}}}, seconds)
+end
+
 -- Gives the open jobs among `text`'s ids a new head. Answers them, and the record of one.
 -- A job that is queued already keeps its note.
-local function mark(text, head)
+local function mark(text, head, message, pool)
   local ids, names, open, changes, sample = {}, {}, {}, {}, nil
   for id in words(text) do
     if not closed[id] then ids[#ids + 1], names[#names + 1] = id, RECORD .. id end
@@ -110,6 +125,8 @@ local function mark(text, head)
         append(changes, names[index], with_head(record, head))
       end
       open[#open + 1], sample = ids[index], record
+    elseif message and record and not status_of(record) and call('ZSCORE', OPEN, ids[index]) then
+      cancel_overwritten(ids[index], message, pool)
     end
   end
   call_with(changes, 'MSET')
@@ -158,8 +175,9 @@ local function admit(message)
   enqueue('LPUSH', message.pool, message.text)
 end
 
-local function has_work(message)
-  return is_foreign(message) or #mark(header(message, 'jobs'), QUEUED_HEAD) > 0 or part_is_open(header(message, 'part'))
+local function has_work(message, pool)
+  return is_foreign(message) or #mark(header(message, 'jobs'), QUEUED_HEAD, message, pool) > 0
+    or part_is_open(header(message, 'part'))
 end
 
 -- Says why a run's attempt waits, for the next `seconds`.
@@ -189,7 +207,7 @@ local function release(lease, entry, deferral)
   call('DEL', LEASE .. lease)
   call('ZREM', LEASES, lease)
   local message = held[1]
-  if not message or not has_work(message) then return end
+  if not message or not has_work(message, held[2]) then return end
   if deferral then return defer(message, held[2], deferral) end
   enqueue('RPUSH', held[2], entry and with_entry(message, entry) or message)
 end
@@ -226,7 +244,7 @@ end
 
 -- The one way in which jobs end. Each ending has a state, ids, a head for each and, for a later retry, perhaps a
 -- request. Answers how many jobs of each were still open.
-local function close(endings, seconds)
+function close(endings, seconds)
   local counts, news, needs, ended = {}, {}, {}, {}
   local expiry, lasting = string.format('%.3f', now + seconds), tostring(seconds)
   local staging = call('EXISTS', STAGED) == 1

@@ -24,7 +24,7 @@ for _, name in overdue(DEFERRED) do
     local held = call('HMGET', DEFERRAL .. name, 'message', 'pool', 'push')
     call('DEL', DEFERRAL .. name)
     call('ZREM', DEFERRED, name)
-    if held[1] and has_work(held[1]) then
+    if held[1] and has_work(held[1], held[2]) then
       call('SET', IDLE .. held[2], a.worker, 'PX', 200)
       enqueue(held[3], held[2], held[1])
     end
@@ -40,6 +40,7 @@ for _, pool in ipairs(a.pools) do
     call('ZADD', PRIVATE, now + 2 * a.seconds, pool)
   else
     for model, seconds in pairs(a.costs) do call('HSET', COSTS, pool .. ' ' .. model, seconds) end
+    call('EXPIRE', COSTS, 30 * 86400)
   end
   -- kombu puts a task with a priority in a list of its own.
   for _, priority in ipairs({3, 6, 9}) do

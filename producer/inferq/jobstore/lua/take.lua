@@ -12,7 +12,7 @@ local taken, room, spare, express = {}, a.jobs, a.spare, a.express
 -- Answers the number of its open jobs, and the seconds for one if they are known.
 local function lease(message, pool, how)
   local name = a.lease .. #taken
-  local open, record = mark(header(message, 'jobs'), head)
+  local open, record = mark(header(message, 'jobs'), head, message, pool)
   local jobs = table.concat(open, ' ')
   call('HSET', LEASE .. name, 'message', message, 'pool', pool, 'jobs', jobs)
   call('ZADD', LEASES, now + a.seconds, name)
