@@ -71,7 +71,7 @@ def fairness(rig):
     finish([*submit(names, 64), *q.embed_many(rig.urls(32), "dinov2-small"), *q.embed_many(rig.urls(32), "light")])
     idle = p95_of_quick_jobs(rig)
     yield behind(rig, q.embed_many(rig.urls(BACKLOG), "dinov2-small"), f"{BACKLOG:,} dinov2-small jobs", idle)
-    large = {"x": np.ones((4, 16), np.float32)}
+    large = {"x": np.ones((32, 16), np.float32)}
     yield behind(rig, submit(names, BACKLOG // MODELS, large), f"{BACKLOG:,} jobs of {MODELS} models", idle)
 
     def images(counts):

@@ -54,7 +54,7 @@ spec = ModelSpec.model_validate_json({reduced.spec.model_dump_json()!r})
 runner = OnnxRunner(spec, pathlib.Path({str(reduced.folder)!r}), Device())
 print(runner.run({{"x": numpy.ones((1, 64), "f")}}, [])["y"].min())"""
     command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", program]
-    assert float(subprocess.run(command, capture_output=True, check=True).stdout) == pytest.approx(64, rel=0.01)
+    assert float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) == pytest.approx(64, rel=0.01)
 
 
 def test_poor_agreement_on_the_users_samples_is_refused(refusal, tmp_path):
