@@ -134,19 +134,20 @@ def scale(rig):
     def bulk(count):
         return q.bulk(rig.listed(rig.urls(count)), rig.out(), "light").wait().embedded
 
-    finish(q.embed_many(rig.urls(4000), "light")), finish(q.infer_many("tiny", [PAIR] * 30_000))
-    requests, before = meter.requests(), meter.cpu()
-    idle = 1 / timed(lambda: time.sleep(20)) * (meter.cpu() - before)
+    before = meter.cpu()
+    idle = 1 / timed(lambda: time.sleep(15)) * (meter.cpu() - before)
     yield row(f"Redis's CPU for {WORKERS} idle workers", 100 * idle[0], "% of a core")
+    finish(q.embed_many(rig.urls(2000), "light")), finish(q.infer_many("tiny", [PAIR] * 16_000))
+    requests = meter.requests()
     for name, work in {
-        "one `embed`": lambda: finish([q.embed(url, "light") for url in rig.urls(5000)]),
-        "a job of `embed_many`": lambda: finish(q.embed_many(rig.urls(10_000), "light")),
-        "a job of `infer_many`": lambda: finish(q.infer_many("tiny", [PAIR] * 100_000)),
-        "a bulk row": lambda: bulk(50_000),
+        "one `embed`": lambda: finish([q.embed(url, "light") for url in rig.urls(3000)]),
+        "a job of `embed_many`": lambda: finish(q.embed_many(rig.urls(5000), "light")),
+        "a job of `infer_many`": lambda: finish(q.infer_many("tiny", [PAIR] * 50_000)),
+        "a bulk row": lambda: bulk(32_000),
     }.items():
-        started, before = time.perf_counter(), meter.cpu()
+        before = meter.cpu()
         count = work()
-        spent = (meter.cpu() - before - idle * (time.perf_counter() - started)) / count * 1e6
+        spent = (meter.cpu() - before) / count * 1e6
         earlier, requests = requests, meter.requests()
         yield row(f"Redis's CPU for {name}", spent[0], "µs")
         yield row(f"MinIO's CPU for {name}", spent[1], "µs")

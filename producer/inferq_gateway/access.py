@@ -33,7 +33,7 @@ class Tokens:
         self._callers = {_digest(secret.encode()): name for name, secret in {OWNER: token, **self.of_apps}.items()}
 
     def caller(self, authorization: bytes) -> str | None:
-        scheme, _, given = authorization.partition(b" ")
+        scheme, _, given = authorization.strip().partition(b" ")
         return self._callers.get(_digest(given.strip())) if scheme.lower() == b"bearer" else None
 
 

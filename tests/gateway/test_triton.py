@@ -69,6 +69,12 @@ def test_health_needs_no_token_and_the_rest_does(triton):
             triton.infer("add-sub", triton.tensors(a=A, b=B), headers=headers)
 
 
+def test_a_space_before_the_token_is_no_part_of_it(gateway):
+    """perf_analyzer passes on the one that follows the colon of its -H."""
+    with tritonclient.grpc.InferenceServerClient(gateway.grpc_address) as client:
+        assert client.is_model_ready("add-sub", headers={"authorization": f" {AUTH['authorization']}"})
+
+
 def test_metadata_and_config(triton):
     assert "binary_tensor_data" in triton.get_server_metadata()["extensions"]
     assert triton.is_model_ready("add-sub") and triton.is_model_ready("add-sub", "1")

@@ -93,7 +93,7 @@ def test_a_worker_with_no_room_for_a_pack_fails_no_row(fragile, tmp_path, out):
     home = fragile.settings.home
     (worker,) = until(lambda: workers_of(home))
     usual = worker.rlimit(resource.RLIMIT_FSIZE)
-    with inferq.Client(fragile.settings) as q:
+    with inferq.Client(fragile.settings, home=tmp_path / "elsewhere") as q:
         worker.rlimit(resource.RLIMIT_FSIZE, (2 << 20, usual[1]))
         try:
             with contextlib.suppress(inferq.JobFailed):

@@ -17,6 +17,7 @@ import uvloop
 from inferq.errors import InferqError
 from inferq.host.process import prepare_to_serve
 from inferq.jobstore.leases import Fate, WorkerReport
+from inferq.runs import packs
 from inferq.settings import Settings
 from inferq_models.pipelines import metrics
 from inferq_worker import logs
@@ -128,6 +129,7 @@ class Worker:
             memory_bytes=psutil.Process().memory_info().rss,
             device_memory_bytes=gpus.memory_in_use(assignment.gpu) if assignment.gpu else None,
             output_allow=self._settings.output_allow,
+            home=packs.home_of(self._settings),
             counts=counts,
             custom_metrics=metrics.report(),
         )
@@ -142,9 +144,8 @@ class Worker:
             await context.jobs.slim()
             try:
                 while stale := await context.jobs.stale_staging():
-                    await asyncio.gather(
-                        *(context.storage.delete_folder(context.layout.staging(each)) for each in stale)
-                    )
+                    owners = (packs.Packs(self._settings, context.storage, context.layout, each) for each in stale)
+                    await asyncio.gather(*(each.delete_staging() for each in owners))
                     await context.jobs.note_staging(stale, None)
             except InferqError as error:
                 log.warning("Staged files could not be removed: %s", error)

@@ -59,6 +59,7 @@ class WorkerReport(Frozen):
     memory_bytes: int = 0
     device_memory_bytes: int | None = None
     output_allow: tuple[str, ...] = ()
+    home: str | None = None
     counts: dict[str, ModelCounts] = {}
     custom_metrics: tuple[CustomMetric, ...] = ()
 

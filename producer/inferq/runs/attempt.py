@@ -5,19 +5,21 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
 
 from inferq import messages
 from inferq.deployment import Deployment
 from inferq.errors import InferqError
+from inferq.jobstore.leases import WorkerReport
 from inferq.policy import Policy
 from inferq.runs import packer, resume, temporary
 from inferq.runs.input.sources import Sources
 from inferq.runs.options import Options
 from inferq.runs.output.folder import Folder, LocalFolder, Staging, check_writable
-from inferq.runs.output.parts import Previous
+from inferq.runs.output.parts import Previous, ShardInput
 from inferq.runs.output.state import Finished
+from inferq.runs.packs import Packs
 from inferq.runs.resume import Resolve
 from inferq.runs.sharding import Shard, Sharder
 from inferq.runs.target import Target
@@ -43,6 +45,7 @@ class Attempt:
         self._out = out
         self._sources = sources
         self._staging = Staging(deployment.layout, run)
+        self._packs = Packs(deployment.settings, deployment.storage, deployment.layout, run)
         self._slowest = max(targets, key=lambda each: each.spec.trial_seconds)
         self._pool = deployment.pool_for(self._slowest.spec)
         self._kept: set[int] = set()
@@ -139,7 +142,7 @@ class Attempt:
 
     async def _check_writable(self, folder: Folder) -> None:
         deployment = self._deployment
-        rules = [worker.output_allow for worker in await deployment.leases.workers() if self._pool in worker.pools]
+        rules = [worker.output_allow for worker in await self._workers()]
         for allowed in rules or [deployment.settings.output_allow]:
             check_writable(folder.where, deployment.layout, allowed)
 
@@ -150,8 +153,9 @@ class Attempt:
         shards = Sharder(self._sources.chunks(runs[0].chunk_bytes), runs[0].but(**sizes), self._finished)
         for target in self.targets:
             await target.load_previous()
-        with temporary.writing("A pack of images"), tempfile.NamedTemporaryFile(prefix="inferq-") as pack:
-            while shard := await asyncio.to_thread(shards.next):
+        reader = ThreadPoolExecutor(1)  # Each thread that reads would keep a shard's worth of freed memory.
+        with temporary.writing("A pack of images"), tempfile.TemporaryDirectory(prefix="inferq-") as scratch:
+            while shard := await asyncio.get_running_loop().run_in_executor(reader, shards.next):
                 is_kept = shard.part in self._kept
                 for target in self.targets:
                     resume.check_shard(target.folder, target.run, shard, target.finished)
@@ -159,20 +163,23 @@ class Attempt:
                         raise AttemptEnded  # Its rows are counted as done, which only a new attempt can take back.
                 previous = [await each.previous(shard, is_kept=is_kept) for each in self.targets]
                 if not is_kept:
-                    await self._add(shard, previous, pack, throttle)
+                    await self._add(shard, previous, Path(scratch, "pack"), throttle)
         await self._step("attend")
         for target in self.targets:
             await target.record_input(self._sources, shards.rows, shards.digest)
         alone = self._deployment.settings.pool is None
         await self._step("planned", message=self._message(None), rows=shards.rows, alone=alone)
 
-    async def _add(self, shard: Shard, previous: list[list[Previous | None]], pack: IO[bytes], throttle: bool) -> None:
-        storage, limit = self._deployment.storage, self._deployment.settings.max_image_bytes
-        staged = await asyncio.to_thread(packer.pack, shard, previous, self._policy, limit, pack)
+    async def _add(self, shard: Shard, previous: list[list[Previous | None]], pack: Path, throttle: bool) -> None:
+        def write() -> ShardInput:
+            with pack.open("wb") as file:
+                return packer.pack(shard, previous, self._policy, self._deployment.settings.max_image_bytes, file)
+
+        storage, staged = self._deployment.storage, await asyncio.to_thread(write)
         if staged.pack_bytes:
             while throttle and await self._far_ahead():
                 await self._pause()
-            await storage.upload(self._staging.pack(self.id, shard.part), Path(pack.name))
+            await self._packs.send(self.id, shard.part, pack, await self._workers())
         await storage.put(self._staging.rows(self.id, shard.part), await asyncio.to_thread(staged.encode))
         rows = self.targets[0].run.counts.rows or shard.first + len(shard.entries)
         while await self._step("add", part=shard.part, rows=rows, message=self._message(shard)) < 0:
@@ -182,8 +189,10 @@ class Attempt:
         open_parts = await self._deployment.runs.open_parts(self.id)
         if open_parts < _OPEN_PACKS_PER_WORKER:
             return False
-        workers = sum(self._pool in worker.pools for worker in await self._deployment.leases.workers())
-        return 0 < workers * _OPEN_PACKS_PER_WORKER <= open_parts
+        return 0 < len(await self._workers()) * _OPEN_PACKS_PER_WORKER <= open_parts
+
+    async def _workers(self) -> list[WorkerReport]:
+        return [each for each in await self._deployment.leases.workers() if self._pool in each.pools]
 
     async def _pause(self) -> None:
         await asyncio.sleep(0.1)

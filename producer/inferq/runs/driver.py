@@ -18,9 +18,10 @@ from inferq.runs.input.s3_reader import S3Reader
 from inferq.runs.input.sources import Sources
 from inferq.runs.options import Options, places
 from inferq.runs.output import generations
-from inferq.runs.output.folder import Folder, LocalFolder, Staging, open_folder
+from inferq.runs.output.folder import Folder, LocalFolder, open_folder
 from inferq.runs.output.mirror import Lock, Mirror
 from inferq.runs.output.state import RunFile, find_run
+from inferq.runs.packs import Packs
 from inferq.runs.resume import Resolve
 
 log = logging.getLogger(__name__)
@@ -204,7 +205,8 @@ class RunDriver:
                 raise
             return dataclasses.replace(progress, state="failed", error=error)
         if states == {"succeeded"}:
-            await self.deployment.storage.delete_folder(Staging(self.deployment.layout, self.run).root)
+            deployment = self.deployment
+            await Packs(deployment.settings, deployment.storage, deployment.layout, self.run).delete_staging()
         return dataclasses.replace(
             progress, state=next((each for each in states if each and each != "succeeded"), progress.state)
         )

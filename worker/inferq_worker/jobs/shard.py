@@ -3,9 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import tempfile
-from contextlib import AbstractContextManager
-from typing import IO
 
 from inferq.errors import InferqError, WorkerFault
 from inferq.jobstore.runs import RunState
@@ -15,6 +12,7 @@ from inferq.runs.output import failures, generations, part_content, part_files, 
 from inferq.runs.output.folder import UPDATE, S3Folder, Staging, check_writable, locate
 from inferq.runs.output.parts import Checkpoint, Embedded, ShardInput
 from inferq.runs.output.state import Effort, Failure, Marker
+from inferq.runs.packs import Packs
 from inferq_worker.context import Context
 from inferq_worker.jobs.bulk_row import BulkRows
 from inferq_worker.jobs.shard_rows import ShardRows
@@ -47,7 +45,8 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
     earlier = Checkpoint.decode(saved, shard, request.attempt)
     each_row = BulkRows(context, targets, shard)
     rows = ShardRows(context, delivery, request, each_row, shard, checkpoint)
-    with await _download(context, staging.pack(request.attempt, part), shard) as pack:
+    packs, size = Packs(context.settings, context.storage, context.layout, request.run), shard.pack_bytes
+    with await packs.receive(request.attempt, part, size) if size else contextlib.nullcontext() as pack:
         outcomes = await rows.embed(earlier, pack.fileno() if pack else -1)
     async with rows.saved_if_stopped():
         for index, (home, target) in enumerate(zip(homes, targets, strict=True)):
@@ -66,9 +65,10 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
     context.backlog.set_unsaved(delivery.load, 0)
     if done:
         used = [staging.rows(request.attempt, part)]
-        used += [staging.pack(request.attempt, part)] * bool(shard.pack_bytes)
         used += [rows.checkpoint] * bool(saved or rows.has_saved)
         await asyncio.gather(*map(context.storage.delete, used))
+        if size:
+            await packs.delete(request.attempt, part)
     return None
 
 
@@ -81,19 +81,6 @@ def _home(context: Context, delivery: Delivery, staging: Staging, target: Target
 
 def _gone(part: int) -> InferqError:
     return InferqError("unavailable", f"The input of part {part} is gone from S3. Repeat the call to resume.")
-
-
-async def _download(context: Context, uri: str, shard: ShardInput) -> AbstractContextManager[IO[bytes] | None]:
-    """The shard's pack, if it has one."""
-    if not shard.pack_bytes:
-        return contextlib.nullcontext()
-    with temporary.writing("A pack of images"), contextlib.ExitStack() as unless_whole:
-        pack = unless_whole.enter_context(tempfile.TemporaryFile())
-        await context.storage.download(uri, pack)
-        if pack.tell() != shard.pack_bytes:
-            raise InferqError("unavailable", f"The pack {uri} is cut short. Repeat the call to resume.")
-        unless_whole.pop_all()
-    return pack
 
 
 async def _close(context: Context, request: ShardRequest, homes: list[S3Folder], staging: Staging) -> None:
