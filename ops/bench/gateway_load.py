@@ -5,15 +5,13 @@ import contextlib
 import itertools
 import re
 import statistics
-import struct
 import time
 from dataclasses import dataclass
 
+import grpc
 import uvloop
 
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
-_DATA, _HEADERS, _RESET, _SETTINGS, _PING, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 8
-_END, _ACK, _END_HEADERS = 1, 1, 4
 
 
 @dataclass(frozen=True)
@@ -55,69 +53,17 @@ class Http:
                 writer.close()
 
 
-def _frame(kind: int, flags: int, stream: int, content: bytes = b"") -> bytes:
-    return len(content).to_bytes(3) + struct.pack(">BBI", kind, flags, stream) + content
-
-
-class _Channel(asyncio.Protocol):
-    """As much of HTTP/2 as small unary calls need."""
-
-    def __init__(self, headers: dict[str, str], body: bytes) -> None:
-        # The first call enters its headers in the server's table, and later ones name them by their place in it.
-        self._headers = b"".join(
-            bytes([0x40, len(name), *name.encode(), len(value), *value.encode()]) for name, value in headers.items()
-        )
-        self._places = bytes(0x80 + 62 + place for place in reversed(range(len(headers))))
-        self._message, self._unread = struct.pack(">BI", 0, len(body)) + body, b""
-        self._streams, self._waiting, self._replies = itertools.count(1, 2), {}, {}
-
-    def connection_made(self, transport) -> None:
-        self._write = transport.write
-        window = _frame(_WINDOW_UPDATE, 0, 0, (2**31 - 2**16).to_bytes(4))
-        self._write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + _frame(_SETTINGS, 0, 0) + window)
-
-    async def call(self) -> bytes:
-        stream = next(self._streams)
-        self._write(_frame(_HEADERS, _END_HEADERS, stream, self._headers) + _frame(_DATA, _END, stream, self._message))
-        self._headers = self._places
-        self._waiting[stream] = asyncio.get_running_loop().create_future()
-        if not (reply := await self._waiting[stream]):
-            raise ConnectionError("A gRPC call ended with no reply.")
-        return reply[5:]
-
-    def data_received(self, data: bytes) -> None:
-        data, at = self._unread + data, 0
-        while (end := at + 9 + int.from_bytes(data[at : at + 3])) <= len(data):
-            (kind, flags, stream), content, at = struct.unpack_from(">BBI", data, at + 3), data[at + 9 : end], end
-            if kind == _DATA:
-                self._replies[stream] = self._replies.get(stream, b"") + content
-            elif kind in (_SETTINGS, _PING) and not flags:
-                self._write(_frame(kind, _ACK, 0, content if kind == _PING else b""))
-            elif stream in self._waiting and (kind == _RESET or (kind == _HEADERS and flags & _END)):
-                self._waiting.pop(stream).set_result(self._replies.pop(stream, None))
-        self._unread = data[at:]
-
-    def connection_lost(self, error) -> None:
-        for each in self._waiting.values():
-            each.set_exception(ConnectionError("The gRPC connection was lost."))
-
-
 @dataclass(frozen=True)
 class Grpc:
-    """On one plain socket, for the same reason."""
-
     port: int
     body: bytes
     token: str
 
     @contextlib.asynccontextmanager
     async def callers(self, count: int):
-        headers = {":method": "POST", ":scheme": "http", ":path": "/inference.GRPCInferenceService/ModelInfer"}
-        headers |= {":authority": "127.0.0.1", "content-type": "application/grpc", "te": "trailers"}
-        channel = _Channel(headers | {"authorization": f"Bearer {self.token}"}, self.body)
-        transport, _ = await asyncio.get_running_loop().create_connection(lambda: channel, "127.0.0.1", self.port)
-        with contextlib.closing(transport):
-            yield [channel.call] * count
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{self.port}") as channel:
+            infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+            yield [lambda: infer(self.body, metadata=[("authorization", f"Bearer {self.token}")])] * count
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ def manifests(rig):
 
 def encode(rig):
     rig.model("light")
-    files = photos(rig, 1500)
+    files = photos(rig, 900)
     given = {"files' bytes": files, "Pillow images": [Image.open(io.BytesIO(each)).convert("RGB") for each in files]}
     given["arrays"] = list(map(np.asarray, given["Pillow images"]))
     seconds = rig.medians(

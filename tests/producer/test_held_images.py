@@ -14,6 +14,8 @@ from tests.models.kit import decode
 from tests.models.kit import encode as saved
 from tests.support.graphs import light_embedding
 from tests.support.pictures import cosine, picture
+from tests.support.processes import until
+from tests.support.stacks import bucket_keys, redis_of
 
 PHOTO = Image.open(io.BytesIO(picture(1))).convert("RGB")
 RGB = np.asarray(PHOTO)
@@ -113,6 +115,15 @@ def test_encode_gives_one_array_in_order_and_leaves_nothing_behind(q, origin, ca
     assert q.encode(np.stack([RGB] * 2), "light", progress=True).shape == (2, 24)
     assert "2/2" in capsys.readouterr().err
     assert q.encode([], "light").shape == (0, 24)
+
+
+def test_encode_takes_large_pictures_past_redis_and_keeps_none(q, stack):
+    large, before = np.asarray(PHOTO.resize((1000, 1000))), bucket_keys(stack, "staging/")
+    received = redis_of(stack).info("stats")["total_net_input_bytes"]
+    vectors = q.encode([large] * 3, "light")
+    assert redis_of(stack).info("stats")["total_net_input_bytes"] - received < large.nbytes
+    assert all(cosine(vector, light_embedding(picture(1))) > 0.999 for vector in vectors)
+    until(lambda: bucket_keys(stack, "staging/") <= before)
 
 
 def test_encode_names_the_item_that_failed_and_cancels_the_rest(q, origin):

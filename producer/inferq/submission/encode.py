@@ -16,8 +16,7 @@ from inferq.errors import InferqError
 from inferq.jobs import AsyncJob
 from inferq.locations import has_image_name, is_data_uri, is_url, lacks_scheme
 from inferq.specs import DEFAULT_TEXT_MODEL, ModelSpec
-from inferq.submission import images, texts
-from inferq.submission.images import Image
+from inferq.submission import images, submit, texts
 from inferq.tensors import Array
 
 _IMAGES, _TEXTS = 32, 128  # in one step
@@ -32,10 +31,6 @@ class Embedder(Protocol):
 
     @property
     def deployment(self) -> Deployment: ...
-
-    async def embed_many(
-        self, images: Iterable[Image], model: str, *, output: str | None, store: bool
-    ) -> list[AsyncJob[Array]]: ...
 
     async def embed_text(
         self, text: Iterable[str], model: str, *, prompt: str | None, store: bool
@@ -138,7 +133,10 @@ async def _submit(
     with _about(f"Items {first:,} to {first + len(group) - 1:,}" if group[1:] else f"Item {first:,}"):
         if are_texts:
             return first, [await q.embed_text(group, spec.ref, prompt=prompt, store=False)], True
-        return first, await q.embed_many(group, spec.ref, output=output, store=False), False
+        # Many large pictures would keep Redis, which all callers share, busy with copying them.
+        template = submit.embed_template(output=output, store=False)
+        new_jobs = submit.embed_jobs(q.deployment, group, None, spec.ref, template, may_stage=True)
+        return first, AsyncJob.series(lambda: q.deployment, await submit.submit(q.deployment, new_jobs)), False
 
 
 async def _has_ended(step: _Step) -> bool:

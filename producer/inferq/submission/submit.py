@@ -96,7 +96,10 @@ async def embed_jobs(
     template: EmbedRequest,
     idempotency_key: str | None = None,
     cached_spec: ModelSpec | None = None,
+    *,
+    may_stage: bool = False,
 ) -> AsyncIterator[list[NewJob]]:
+    """An image whose embedding is not stored keeps out of S3 if it can, unless `may_stage`."""
     if is_one(images) or isinstance(keys, str):
         raise InferqError("bad_input", "embed_many takes a list of images, and of keys. For one image, call embed.")
     ref = model or DEFAULT_MODEL
@@ -107,7 +110,7 @@ async def embed_jobs(
     async def new_job(image: Image, key: str | None, stamp: int) -> NewJob:
         job_id = deployment.new_id(idempotency_key)
         name = stored_key(key, template.store is not False)
-        inline = INLINE_UNSTORED_BYTES if template.store is False else INLINE_INPUT_BYTES
+        inline = INLINE_UNSTORED_BYTES if template.store is False and not may_stage else INLINE_INPUT_BYTES
         source, fields = await _image_fields(deployment, job_id, image, inline)
         request = template._replace(key=name, stamp=stamp, **fields)
         digest = None if idempotency_key is None else request_digest(ref, request._replace(stamp=0))
