@@ -78,12 +78,12 @@ def fairness(rig):
         return timed(lambda: finish([job for name in counts for job in q.embed_many(rig.urls(counts[name]), name)]))
 
     seconds = rig.medians(
-        mixed=lambda: images({"dinov2-small": 400, "light": 2000}),
-        apart=lambda: images({"dinov2-small": 400}) + images({"light": 2000}),
+        mixed=lambda: images({"dinov2-small": 200, "light": 1000}),
+        apart=lambda: images({"dinov2-small": 200}) + images({"light": 1000}),
         many=lambda: timed(lambda: finish(submit(names, BACKLOG // MODELS))),
         one=lambda: timed(lambda: finish(submit(names[:1] * MODELS, BACKLOG // MODELS))),
     )
-    mixed, apart = 2400 / seconds["mixed"], 2400 / seconds["apart"]
+    mixed, apart = 1200 / seconds["mixed"], 1200 / seconds["apart"]
     yield row("A slow and a quick model together", mixed, "images/s", "one after the other", apart, "≥ 0.95")
     many, one = BACKLOG / seconds["many"], BACKLOG / seconds["one"]
     yield row(f"{MODELS} models together", many, "jobs/s", "one model", one, "≥ 0.95")
@@ -153,3 +153,13 @@ def scale(rig):
         yield row(f"MinIO's CPU for {name}", spent[1], "µs")
         yield row(f"S3 requests for {name}", (requests - earlier) / count, "requests")
     rig.hire()
+
+
+def row_cost(rig):
+    """With few workers, since the heartbeats of many would outweigh it."""
+    rig.model("light")
+    meter, source = Meter(rig), rig.listed(rig.urls(32_000))
+    before = meter.cpu()
+    count = rig.q.bulk(source, rig.out(), "light").wait().embedded
+    for server, spent in zip(("Redis", "MinIO"), meter.cpu() - before, strict=True):
+        yield row(f"{server}'s CPU for a bulk row, with few workers", spent / count * 1e6, "µs")

@@ -26,7 +26,7 @@ BENCHMARKS = {
         *(bulk.long_lists, bulk.slow_network, bulk.sharing, bulk.resume, soak.soak, soak.records),
         *(updates.update, updates.update_scale, updates.two_models, updates.search),
         *(sources.sources, sources.sources_memory, sources.manifests, sources.encode),
-        *(texts.text_bulk, texts.text_calls, fleet.fairness, fleet.scale),
+        *(texts.text_bulk, texts.text_calls, fleet.fairness, fleet.scale, fleet.row_cost),
         *(gateway.gateway, pipelines.pipelines, interfaces.interfaces, interfaces.million, gpu.gpu),
     )
 }
