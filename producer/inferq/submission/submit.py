@@ -27,7 +27,7 @@ Inputs = Mapping[str, ArrayLike]
 
 STAGING_SECONDS = 6 * 3600
 _LONGEST_URL = 16_384
-_LONGEST_ABOUT = 65_536
+LONGEST_ABOUT = 65_536
 _FILES_AT_ONCE = 32
 _UNSENT_BYTES = 2 << 20
 _RECORD_BYTES = 300
@@ -174,8 +174,8 @@ class InferJobMaker:
                 "too_large", f"The inputs take {size(count)}; the limit is {size(limit)} (INFERQ_MAX_REQUEST_BYTES)."
             )
         is_read = self._spec.platform != "onnx" and any(about)
-        if is_read and sum(map(len, about)) > _LONGEST_ABOUT:
-            raise InferqError("too_large", f"A request's id and parameters may take {_LONGEST_ABOUT:,} characters.")
+        if is_read and sum(map(len, about)) > LONGEST_ABOUT:
+            raise InferqError("too_large", f"A request's id and parameters may take {LONGEST_ABOUT:,} characters.")
         self.weight += count
         packed = staged = None
         try:

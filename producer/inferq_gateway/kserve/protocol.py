@@ -17,6 +17,7 @@ from inferq.jobstore import keys
 from inferq.jobstore.leases import ModelCounts
 from inferq.specs import ModelSpec, TensorSpec, split_ref
 from inferq.storage.layout import CONFIG
+from inferq.submission.submit import LONGEST_ABOUT
 from inferq.tensors import Array, Tensors, datatype_of, ranking
 from inferq_gateway import tensor_codec
 from inferq_gateway.memory import costs
@@ -75,14 +76,17 @@ def check_parameters(parameters: Collection[str]) -> None:
 
 
 def own_parameters(parameters: Mapping[str, object]) -> str:
-    """The caller's own parameters as JSON, or nothing."""
+    """The caller's own parameters as JSON, or nothing.
+
+    They are held while the caller waits, so those over the limit are cut: a model that reads them refuses them anyway.
+    """
     own = {
         name: value for name, value in parameters.items() if name not in _RESERVED and not name.startswith("triton_")
     }
     for name, value in own.items():
         if not isinstance(value, str | int | float):
             raise tensor_codec.bad(f"The parameter {tensor_codec.shown(name)} is no string, number or boolean.")
-    return json.dumps(own) if own else ""
+    return json.dumps(own)[: LONGEST_ABOUT + 1] if own else ""
 
 
 def wanted(name: str, classes: object, binary: bool) -> Wanted:
