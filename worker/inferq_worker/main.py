@@ -144,8 +144,7 @@ class Worker:
             await context.jobs.slim()
             try:
                 while stale := await context.jobs.stale_staging():
-                    owners = (packs.Packs(self._settings, context.storage, context.layout, each) for each in stale)
-                    await asyncio.gather(*(each.delete_staging() for each in owners))
+                    await asyncio.gather(*(packs.Packs(context, each).delete_staging() for each in stale))
                     await context.jobs.note_staging(stale, None)
             except InferqError as error:
                 log.warning("Staged files could not be removed: %s", error)

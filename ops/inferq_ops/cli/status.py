@@ -24,7 +24,8 @@ async def _gather(deployment: "Deployment") -> dict[str, Any]:
     return {
         "queue": dataclasses.asdict(await deployment.jobs.counts()),
         "workers": [
-            worker.model_dump(mode="json", exclude={"counts", "custom_metrics", "output_allow"}) for worker in workers
+            worker.model_dump(mode="json", exclude={"counts", "custom_metrics", "home", "output_allow"})
+            for worker in workers
         ],
         "runs": [run.as_json() for run in await deployment.runs.latest(20)],
         "obstacles": await obstacles.find(deployment),

@@ -45,7 +45,7 @@ class Attempt:
         self._out = out
         self._sources = sources
         self._staging = Staging(deployment.layout, run)
-        self._packs = Packs(deployment.settings, deployment.storage, deployment.layout, run)
+        self._packs = Packs(deployment, run)
         self._slowest = max(targets, key=lambda each: each.spec.trial_seconds)
         self._pool = deployment.pool_for(self._slowest.spec)
         self._kept: set[int] = set()

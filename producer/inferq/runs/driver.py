@@ -205,8 +205,7 @@ class RunDriver:
                 raise
             return dataclasses.replace(progress, state="failed", error=error)
         if states == {"succeeded"}:
-            deployment = self.deployment
-            await Packs(deployment.settings, deployment.storage, deployment.layout, self.run).delete_staging()
+            await Packs(self.deployment, self.run).delete_staging()
         return dataclasses.replace(
             progress, state=next((each for each in states if each and each != "succeeded"), progress.state)
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
+from inferq.deployment import Deployment
 from inferq.errors import InferqError
 from inferq.host.home import services_notice
 from inferq.jobstore.leases import WorkerReport
@@ -18,8 +19,6 @@ from inferq.runs import temporary
 from inferq.runs.output.folder import Staging
 from inferq.settings import PRIVATE_POOL, Settings
 from inferq.storage.failures import Missing
-from inferq.storage.layout import Layout
-from inferq.storage.s3 import Storage
 
 _SPARE_BYTES = 1 << 30  # Redis writes to the same disk.
 
@@ -32,9 +31,10 @@ def home_of(settings: Settings) -> str:
 class Packs:
     """Those of one run."""
 
-    def __init__(self, settings: Settings, storage: Storage, layout: Layout, run: str) -> None:
-        self._settings, self._storage, self._staging = settings, storage, Staging(layout, run)
-        self._folder = settings.home / "packs" / f"run-{quote(run, safe='')}"
+    def __init__(self, deployment: Deployment, run: str) -> None:
+        self._settings, self._storage = deployment.settings, deployment.storage
+        self._staging = Staging(deployment.layout, run)
+        self._folder = self._settings.home / "packs" / f"run-{quote(run, safe='')}"
 
     def _file(self, attempt: str, part: int) -> Path:
         return self._folder / quote(f"{attempt}-{part}.pack", safe="")

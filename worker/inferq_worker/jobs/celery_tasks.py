@@ -1,5 +1,6 @@
 """Turns the tasks that stock Celery apps send into ordinary jobs, which keep the tasks' ids."""
 
+import abc
 import base64
 import logging
 import re
@@ -41,8 +42,8 @@ class _Call(BaseModel):
 
     app: str | None = Field(None, pattern=APP_PATTERN)
 
-    def jobs(self, deployment: Deployment, job_id: GivenId) -> Jobs:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def jobs(self, deployment: Deployment, job_id: GivenId) -> Jobs: ...
 
 
 class _Embed(_Call):

@@ -45,7 +45,7 @@ async def _run(context: Context, delivery: Delivery, request: ShardRequest) -> N
     earlier = Checkpoint.decode(saved, shard, request.attempt)
     each_row = BulkRows(context, targets, shard)
     rows = ShardRows(context, delivery, request, each_row, shard, checkpoint)
-    packs, size = Packs(context.settings, context.storage, context.layout, request.run), shard.pack_bytes
+    packs, size = Packs(context, request.run), shard.pack_bytes
     with await packs.receive(request.attempt, part, size) if size else contextlib.nullcontext() as pack:
         outcomes = await rows.embed(earlier, pack.fileno() if pack else -1)
     async with rows.saved_if_stopped():
