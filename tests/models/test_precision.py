@@ -45,6 +45,7 @@ def test_a_tensor_model_keeps_float32_at_its_edges(upload, precision):
 
 
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="needs valgrind, whose CPU has AVX2 and no VNNI")
+@pytest.mark.slow
 def test_int8_does_not_overflow_without_vnni(upload):
     graph = model("(float[N,64] x) => (float[N,8] y) { y = MatMul(x, w) }", w=np.ones((64, 8), "f"))
     (reduced,) = upload({"a.onnx": graph}, precision="int8")

@@ -29,6 +29,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_examples_run_in_an_empty_home(origin, tmp_path, home):
     (tmp_path / "photos").mkdir()
     for seed, name in enumerate(("cat.jpg", "dog.jpg", "photos/a.jpg")):
@@ -50,6 +51,7 @@ def test_the_examples_run_in_an_empty_home(origin, tmp_path, home):
     assert (tmp_path / "backup/ranker.tar.gz").exists()
 
 
+@pytest.mark.slow
 def test_the_pages_on_bulk_runs_the_gateway_and_pipelines(own_cli, tmp_path):
     """Each example runs as it is written, after lines that make the names it takes for granted."""
     (tmp_path / "cat.jpg").write_bytes(picture(0, kind="JPEG"))

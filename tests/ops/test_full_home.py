@@ -33,6 +33,7 @@ def run(cli, disk, *arguments):
     return command.returncode, said
 
 
+@pytest.mark.slow
 def test_up_says_that_the_disk_is_full_and_goes_on_once_there_is_room(cli, disk, tmp_path, origin):
     home, notice, log = disk.path / "home", disk.outside / "home/up.json", tmp_path / "up.log"
     with log.open("w") as file:

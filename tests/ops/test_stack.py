@@ -27,6 +27,7 @@ def add_light(cli, folder):
     cli("models", "add", "light", model, "--preprocess", preprocess)
 
 
+@pytest.mark.slow
 def test_up_is_private_and_keeps_its_data(own_cli, home, tmp_path):
     assert "inferq up" in own_cli("env", status=1).stderr
     assert "inferq up" in own_cli("worker", status=1).stderr
@@ -65,6 +66,7 @@ def test_up_is_private_and_keeps_its_data(own_cli, home, tmp_path):
     assert processes_of(home) == []
 
 
+@pytest.mark.slow
 def test_a_worker_joins_and_a_kill_leaves_no_process(own_cli, home):
     up, _ = bring_up(own_cli, "--workers", "1")
     joined = own_cli.start("worker", "--workers", "1")
@@ -77,6 +79,7 @@ def test_a_worker_joins_and_a_kill_leaves_no_process(own_cli, home):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_command_leaves_no_process(own_cli, home, tmp_path, origin, number):
     add_light(own_cli, tmp_path)
     arguments = ("embed", origin.silent(), "-m", "light", "-o", tmp_path / "x.npy", "--allow-fetch", "127.0.0.1")

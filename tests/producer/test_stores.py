@@ -42,7 +42,7 @@ def seaweedfs(servers):
     return servers.s3_variables(ports["s3.port"])
 
 
-@pytest.fixture(scope="module", params=["MinIO", "SeaweedFS"])
+@pytest.fixture(scope="module", params=["MinIO", pytest.param("SeaweedFS", marks=pytest.mark.slow)])
 def store(request, tmp_path_factory):
     with Servers(tmp_path_factory.mktemp("store")) as servers:
         variables = servers.minio() if request.param == "MinIO" else seaweedfs(servers)

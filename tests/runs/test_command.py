@@ -70,6 +70,7 @@ def test_cancelling_ends_the_command_that_follows_the_run(fragile_cli, gated, li
     assert (command.returncode, json.loads((out / "run.json").read_text())["state"]) == (1, "cancelled")
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_run_and_a_second_command_is_kept_out(fragile_cli, origin, gated, listed, out, check):
     call = "embed", listed(gated(600, held=590)), "-o", out, "-m", "light"
     first = fragile_cli.start(*call, stderr=subprocess.PIPE, text=True)
@@ -85,6 +86,7 @@ def test_ctrl_c_stops_a_run_and_a_second_command_is_kept_out(fragile_cli, origin
 
 
 @pytest.mark.parametrize("fault", ["kill", "terminate", "flush"])
+@pytest.mark.slow
 def test_a_run_goes_on_through(fault, fragile, fragile_cli, origin, gated, listed, out, check):
     command = fragile_cli.start("embed", listed(gated(700, held=600)), "-o", out, "-m", "light")
 
@@ -114,6 +116,7 @@ def test_a_prefix_of_more_than_one_page(fragile, fragile_cli, out, check):
     check(out, [row % 7 for row in range(1005)])
 
 
+@pytest.mark.slow
 def test_a_command_killed_with_its_whole_stack_resumes(own_cli, home, origin, gated, listed, tmp_path, out, check):
     model, preprocess = graphs.light(tmp_path)
     own_cli("models", "add", "light", model, "--preprocess", preprocess)

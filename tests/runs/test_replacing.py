@@ -57,6 +57,7 @@ class Dying:
 
 
 @pytest.mark.parametrize(("in_s3", "per_image"), list(itertools.product([False, True], repeat=2)))
+@pytest.mark.slow
 def test_a_writer_killed_between_any_two_writes_leaves_one_whole_version(tmp_path, s3_out, in_s3, per_image):
     shard = ShardInput(0, [StagedRow(f"{row}.png", 0) for row in range(3)], None)
     old, new, newer = {1: [1.0], 2: [2.0]}, {0: [10.0], 1: [11.0]}, {0: [20.0], 1: [21.0], 2: [22.0]}
@@ -104,6 +105,7 @@ def test_a_writer_killed_between_any_two_writes_leaves_one_whole_version(tmp_pat
 
 
 @pytest.mark.parametrize(("in_s3", "options"), [(False, ["--per-image"]), (True, [])])
+@pytest.mark.slow
 def test_ctrl_c_in_a_retry_loses_no_row(
     fragile, fragile_cli, origin, listed, out, check, monkeypatch, tmp_path, in_s3, options
 ):
@@ -138,6 +140,7 @@ sys.addaudithook(lambda event, args: event == "os.rename" and str(args[1]).endsw
 """
 
 
+@pytest.mark.slow
 def test_a_command_killed_between_embeddings_and_metadata(q, cli, stack, origin, tmp_path, out, check):
     urls = [f"{origin.base}/late.png", origin.add("/brief.png", picture(1))]
     q.bulk(urls, out, model="light").wait(30)

@@ -31,6 +31,7 @@ print(__import__("json").dumps([[each.gpu, each.gpu_bytes] for each in assignmen
     return json.loads(subprocess.check_output([sys.executable, "-c", script], env=standins(folder) | env))
 
 
+@pytest.mark.slow
 def test_a_lost_gpu_stops_no_other_and_is_used_once_it_is_back(gpu_workers, tmp_path):
     (tmp_path / "lost-0").touch()
     q, reports = gpu_workers("--workers", "2", count=2)
@@ -59,6 +60,7 @@ def test_the_command_fails_with_the_cause_if_no_gpu_works(cli, tmp_path):
     assert "GPU 1 does not answer" in cli("worker", env=standins(tmp_path), status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_lost_gpu_takes_no_process_from_one_that_works(tmp_path):
     (tmp_path / "lost-0").touch()
     assert [gpu for gpu, _ in plan(tmp_path, 1)] == [SECOND]
@@ -75,6 +77,7 @@ def test_every_slice_and_a_gpu_without_memory_of_its_own_get_a_limit(gpu_workers
     assert {each["gpu_mem_limit"] for each in asked} == {"6800000000"}
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_dying_with_no_job_is_started_less_often(gpu_workers, capfd):
     _, reports = gpu_workers("--cpu", "--workers", "1", count=1)
     killed = set()
