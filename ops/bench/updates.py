@@ -41,14 +41,15 @@ def command(rig, *arguments):
     """Its seconds, from start to exit, its peak megabytes and its summary."""
     rig.model("light")
     started, peak = time.perf_counter(), 0
-    process = psutil.Popen(
-        [INFERQ, "embed", *arguments, "--json"], env=rig.env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    )
+    with (log := rig.folder / "command.log").open("w") as errors:
+        process = psutil.Popen(
+            [INFERQ, "embed", *arguments, "--json"], env=rig.env, stdout=subprocess.PIPE, stderr=errors
+        )
     while process.poll() is None:
         status = Path(f"/proc/{process.pid}/status").read_text()
         peak = max([peak, *(int(line.split()[1]) for line in status.splitlines() if line.startswith("VmHWM"))])
         time.sleep(0.1)
-    assert process.returncode == 0
+    assert process.returncode == 0, log.read_text()[-2000:]
     return time.perf_counter() - started, peak / 1000, json.load(process.stdout)
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import csv
 import gzip
 import json
@@ -211,6 +212,7 @@ def test_a_cancelled_run_keeps_its_rows_and_resumes(q, origin, gated, out, check
     assert sum(path.startswith("/free/") for path in origin.requests) == 290
 
 
+@pytest.mark.slow
 def test_a_dead_url_holds_up_no_other_part(q, origin, out, check):
     urls = [origin.silent() if row % 200 == 0 else origin.url(row % 50) for row in range(3000)]
     q.bulk(urls, out, model="light").wait(60)
@@ -241,3 +243,19 @@ def test_the_async_client_runs_two_at_once(stack, origin, tmp_path, check):
     asyncio.run(both())
     for seed in (1, 2):
         check(tmp_path / str(seed), [seed] * 300)
+
+
+def test_a_part_that_is_copied_leaves_only_its_marker_in_the_bucket(q, stack, origin, gated, out, check):
+    run = q.bulk(gated(600, held=599), out, model="light")
+
+    def staged_once_copied():
+        with contextlib.suppress(inferq.WaitTimeout):
+            run.wait(0.5)
+        copied = {path.stem for path in out.glob(".parts/*.json")}
+        staged = {key.rpartition("/")[2] for key in bucket_keys(stack, f"staging/{run.id}/out/")}
+        return len(copied) > 1 and staged == {f"{part}.json" for part in copied}
+
+    until(staged_once_copied)
+    origin.open.set()
+    assert q.run(run.id).wait(30).embedded == 600
+    check(out, range(600))

@@ -26,7 +26,7 @@ from tests.runs.catalogue import Shop, changes_of, counts_of, listed_in
 from tests.runs.test_replacing import Dying, Killed
 from tests.runs.test_sources import write_tar
 from tests.support.pictures import picture
-from tests.support.processes import until, workers_of
+from tests.support.processes import file_limit, until, workers_of
 from tests.support.stacks import bucket_keys, redis_of, s3_of
 from tests.support.texts import assert_embeds
 
@@ -85,6 +85,17 @@ def test_a_copy_that_follows_the_changes_equals_the_run(q, shop, out, s3_out, wh
                 for key in batch.removed:
                     copy.pop(key, None)
             assert copy == copies[-1]
+
+
+def test_no_room_for_the_old_rows_is_named_and_loses_nothing(cli, q, origin, tmp_path, out):
+    shop = Shop(origin, tmp_path, 100)
+    update(q, shop, out, key="sku")
+    before, shop.products["new"] = dict(shop.products), 500
+    call = "embed", shop.export(), "-o", out, "--update"
+    assert "Make room in TMPDIR" in cli(*call, prefix=file_limit(8000), status=1).stderr
+    shop.assert_in(out, before)
+    cli(*call)
+    shop.assert_in(out)
 
 
 def test_the_command(cli, shop, out):

@@ -171,6 +171,8 @@ class Services:
             # It shares the cores with the workers, so it spends less of them on collecting garbage and scanning.
             "GOGC": "300",
             "MINIO_SCANNER_SPEED": "slowest",
+            # Deleted objects would keep their room for five minutes, in which a run stages gigabytes.
+            "MINIO_API_DELETE_CLEANUP_INTERVAL": "10s",
             "HOME": str(self._home),
         }
         # MinIO has made every confirmed write durable, so it loses nothing by not being waited for.

@@ -7,7 +7,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import pyarrow as pa
@@ -22,12 +22,19 @@ from inferq.runs.output.state import RunFile
 from inferq.runs.sharding import Shard
 
 _PARTS_AT_ONCE = 4
-_SCHEMA = "CREATE TABLE rows (key TEXT, cells INTEGER, place INTEGER, record BLOB)"
+_SCHEMA = "CREATE TABLE rows (key TEXT, cells INTEGER, place INTEGER, start INTEGER, length INTEGER)"
 _INDEXES = ("CREATE INDEX by_key ON rows (key, cells)", "CREATE INDEX by_place ON rows (place)")
 _SAME_ROW, _SAME_KEY, _SAME_PLACE = (
-    f"SELECT rowid, record FROM rows WHERE {condition} LIMIT 1"
+    f"SELECT start, length, rowid FROM rows WHERE {condition} LIMIT 1"
     for condition in ("key = ? AND cells = ?", "key = ?", "place = ?")
 )
+
+
+class _Match(NamedTuple):
+    span: tuple[int, int]
+    """Where the old row's record lies."""
+    same_row: bool
+    same_key: bool
 
 
 class PreviousRows:
@@ -41,6 +48,7 @@ class PreviousRows:
         self._before, self._run, self._trust_urls = before, run, trust_urls
         self._database = temporary.database()
         self._database.execute(_SCHEMA)
+        self._records = temporary.Records()  # Without the vectors, the database is small enough to stay cached.
         self._matched = bytearray(1)
         self._lock = threading.Lock()
 
@@ -61,10 +69,11 @@ class PreviousRows:
         count, sources = len(results), metadata["source"].to_pylist()
         named = keys.of_rows(metadata, self._run.key_column or keys.SOURCE, count)
         boxes = map(_box_or_none, keys.cells(metadata, self._before.box_column or "", count))
-        records = map(msgpack.Packer().pack, zip(sources, boxes, results, strict=True))
-        rows = list(zip(named, _digests(sources, metadata), map(self._place, sources), records, strict=True))
+        records = list(map(msgpack.Packer().pack, zip(sources, boxes, results, strict=True)))
+        columns = named, _digests(sources, metadata), list(map(self._place, sources))
         with self._lock, temporary.indexing():
-            self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows)
+            rows = zip(*columns, self._records.add(records), map(len, records), strict=True)
+            self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
             self._matched += bytes(count)
 
     def _index(self) -> None:
@@ -78,9 +87,14 @@ class PreviousRows:
     def match(self, shard: Shard) -> list[Previous | None]:
         sources = [passwords.from_text(entry.source) for entry in shard.entries]
         with temporary.indexing():
-            return list(map(self._match, shard.entries, sources, _digests(sources, shard.columns)))
+            matches = list(map(self._find, shard.entries, sources, _digests(sources, shard.columns)))
+        records = iter(self._records.read([each.span for each in matches if each]))
+        return [
+            match and self._compare(entry, source, match, next(records))
+            for entry, source, match in zip(shard.entries, sources, matches, strict=True)
+        ]
 
-    def _match(self, entry: InputRow, source: str, cells: int) -> Previous | None:
+    def _find(self, entry: InputRow, source: str, cells: int) -> _Match | None:
         key, find = keys.as_key(source) if entry.key is None else entry.key, self._database.execute
         if entry.repeats or not key:
             return None
@@ -89,21 +103,24 @@ class PreviousRows:
         if not (found := same_key or find(_SAME_PLACE, (self._place(source),)).fetchone()):
             return None
         if same_key:
-            self._matched[found[0]] = 1
+            self._matched[found[2]] = 1
         else:
             self.moved += 1
-        old_source, box, fields = msgpack.unpackb(found[1], use_list=False)
+        return _Match(found[:2], bool(same_row), bool(same_key))
+
+    def _compare(self, entry: InputRow, source: str, match: _Match, record: bytes) -> Previous:
+        old_source, box, fields = msgpack.unpackb(record, use_list=False)
         result = Embedded(*fields)
         if box != entry.box:
-            return Previous(None, False, bool(same_key))
-        if not same_row:
+            return Previous(None, False, match.same_key)
+        if not match.same_row:
             result = result._replace(generation=self._run.generation + 1)
         if source != old_source and entry.stamp:  # A tar's members share a stamp.
             result = result._replace(validator="")
         is_current = not entry.problem and source == old_source and self._is_unchanged(entry, result)
         if is_current and entry.stamp != result.validator and entry.stamp:
             result = result._replace(validator=entry.stamp)
-        return Previous(result, is_current, bool(same_key))
+        return Previous(result, is_current, match.same_key)
 
     def _is_unchanged(self, entry: InputRow, result: Embedded) -> bool:
         """Without looking at the picture. A row of format 1 has no stamp, and goes by the start of its run."""

@@ -1,4 +1,7 @@
-"""Copies a run's parts from the deployment's bucket to a local output, as they finish."""
+"""Copies a run's parts from the deployment's bucket to a local output, as they finish.
+
+A part that is copied leaves only its marker in the bucket, by which any later command knows that it is here.
+"""
 
 import asyncio
 import fcntl
@@ -6,7 +9,7 @@ from typing import IO
 
 from inferq.deployment import Deployment
 from inferq.runs.output import part_files
-from inferq.runs.output.folder import MARKERS, LocalFolder, S3Folder, Staging
+from inferq.runs.output.folder import MARKERS, LocalFolder, S3Folder, Staging, journal_file
 from inferq.runs.output.state import Marker, RunFile, find_marker, finished_parts, markers
 
 
@@ -39,7 +42,7 @@ class Lock:
 class Mirror:
     def __init__(self, deployment: Deployment, run: RunFile, local: LocalFolder) -> None:
         self._deployment = deployment
-        self._run = run.id
+        self._run = run
         self._local = local
         self._remote = S3Folder(deployment.storage, Staging(deployment.layout, run.id).out_of(run.mirrored_as))
         self._attempt = ""
@@ -50,7 +53,7 @@ class Mirror:
         """Copies the parts that Redis says are finished, which costs no listing."""
         if attempt != self._attempt:
             self._attempt, self._seen, self._copied = attempt, 0, set()
-        if new := await self._deployment.runs.finished_parts(self._run, self._seen):
+        if new := await self._deployment.runs.finished_parts(self._run.id, self._seen):
             for part in new:
                 if await self._copy(part):
                     self._copied.add(part)
@@ -82,4 +85,6 @@ class Mirror:
                 return False
         if not await self._has(marker):
             await part_files.write(self._local, marker, files if marker.embedded else {})
+        if marker.journal and self._run.format > 1:  # In format 1, an older part's files may lie beside it.
+            await self._remote.delete(journal_file(part, marker.journal))
         return True
