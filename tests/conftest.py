@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tests.support.origin import Origin
 from tests.support.processes import Command
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1")
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -17,6 +19,10 @@ def pytest_addoption(parser):
     for name, default in {"jobs": 1200, "rows": 1500, "faults": 8, "seed": 1}.items():
         parser.addoption(f"--chaos-{name}", type=int, default=default)
     parser.addoption("--stand-ins", action="store_true", help="make base images from Debian and conda-forge")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all that the tests import.
 
 
 @pytest.fixture(scope="session")

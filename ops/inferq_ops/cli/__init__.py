@@ -1,6 +1,7 @@
 """The `inferq` command. Its modules import what they need only when a command runs, so that it starts quickly."""
 
 import gc
+import os
 import signal
 import sys
 from typing import Any
@@ -65,9 +66,12 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     gc.set_threshold(50_000)  # A run's rows are many small objects, and looking for cycles took a tenth of its time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its other threads spin as NumPy is imported.
     try:
         app()
     except InferqError as error:
         sys.exit(f"inferq: {error}")
     except OSError as error:
         sys.exit(f"inferq: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}.")
+    finally:
+        gc.freeze()  # Python's last collections would take a fifth of a short command's time.
