@@ -58,6 +58,7 @@ def released(tmp_path_factory):
     return installed
 
 
+@pytest.mark.slow
 def test_all_that_the_release_stored_is_carried_on(released, origin, home, tmp_path):
     graphs.light(tmp_path), graphs.add_sub(tmp_path)
     (tmp_path / "large.png").write_bytes(picture(7) + bytes(300_000))

@@ -99,6 +99,7 @@ def test_json_that_parsers_trip_on(full_gateway, body):
         )
 
 
+@pytest.mark.slow
 def test_schemathesis(full_gateway):
     schema = schemathesis.openapi.from_dict(full_gateway.http.get("/openapi.json").json())
     schema.config.update(base_url=full_gateway.url)

@@ -1,9 +1,13 @@
 """Runs the installed command, and finds the processes of one home."""
 
 import contextlib
+import functools
+import json
 import os
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -21,6 +25,28 @@ def until(condition, seconds=30, every=0.02):
     return value
 
 
+@functools.cache
+def _fork_server():
+    """It ends with its input, and so with this process."""
+    program = [sys.executable, "-P", Path(__file__).with_name("fork_server.py")]
+    return subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd="/")
+
+
+def _forked(arguments, env, cwd="."):
+    server = _fork_server()
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        call = {"arguments": arguments, "env": env, "cwd": str(Path(cwd).absolute())}
+        try:
+            print(json.dumps(call | {"stdout": stdout.name, "stderr": stderr.name}), file=server.stdin, flush=True)
+            status = int(server.stdout.readline())
+        except BaseException:  # As at a time-out. The next call must not get this one's answer.
+            _fork_server.cache_clear()
+            for process in (*psutil.Process(server.pid).children(), server):
+                process.kill()
+            raise
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
+
+
 class Command:
     """`inferq` with these variables, and none of the caller's own deployment."""
 
@@ -35,14 +61,13 @@ class Command:
         return contextlib.closing(cls(INFERQ_HOME=stack.settings.home, **stack.variables))
 
     def __call__(self, *arguments, status=0, env=None, prefix=(), **options):
-        """Runs it to its end, and checks its exit status unless that is None."""
-        done = subprocess.run(
-            [*prefix, INFERQ, *map(str, arguments)],
-            env=self.env | (env or {}),
-            capture_output=True,
-            text=True,
-            **options,
-        )
+        """Runs it to its end, and checks its exit status unless that is None. A plain call is forked."""
+        words = [*prefix, INFERQ, *map(str, arguments)]
+        is_plain = not (env or prefix or options.keys() - {"cwd"} or "PYTHONPATH" in self.env)
+        if not is_plain or threading.current_thread() is not threading.main_thread():
+            done = subprocess.run(words, env=self.env | (env or {}), capture_output=True, text=True, **options)
+        else:
+            done = _forked(words, self.env, **options)
         assert "Traceback" not in done.stderr, done.stderr
         assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done

@@ -21,17 +21,17 @@ _CHECKED_BYTES = 8 << 20
 
 async def write(folder: Folder, failures: AsyncIterator[Sequence[Failure]], name: str = FAILURES) -> None:
     await check_replaceable(folder, name=name)
-    with temporary.writing(name), tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="") as file:
-        file.write(_HEADER.decode())
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        async for some in failures:
-            if some:
-                lines = (
-                    (inert(each.source), each.row, each.code, inert(each.message), inert(key_of(each)))
-                    for each in map(without_passwords, some)
-                )
-                await asyncio.to_thread(writer.writerows, lines)
-        file.flush()
+    with temporary.writing(name), tempfile.TemporaryDirectory(prefix="inferq-") as scratch:
+        with Path(scratch, name).open("w", encoding="utf-8", newline="") as file:
+            file.write(_HEADER.decode())
+            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+            async for some in failures:
+                if some:
+                    lines = (
+                        (inert(each.source), each.row, each.code, inert(each.message), inert(key_of(each)))
+                        for each in map(without_passwords, some)
+                    )
+                    await asyncio.to_thread(writer.writerows, lines)
         await folder.upload(name, Path(file.name))
 
 
