@@ -25,6 +25,7 @@ Packed = tuple[str, Sequence[int], bytes | list[str | bytes]]
 class EmbedRequest(NamedTuple):
     """The image is at `url`, in `data`, or staged in S3 under the name `staged`. Messages call it `name`.
 
+    If it is `packed` with others, that has the job under which they are staged, and its offset and length there.
     `store` is None unless it is False, so that workers which lack it take the other jobs.
     """
 
@@ -37,6 +38,7 @@ class EmbedRequest(NamedTuple):
     output: str | None = None
     name: str | None = None
     store: Literal[False] | None = None
+    packed: tuple[str, int, int] | None = None
 
 
 class TextRequest(NamedTuple):

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import inferq
+from inferq.submission import submit
 from inferq.submission.images import file_of
 from tests.models.kit import decode
 from tests.models.kit import encode as saved
@@ -117,13 +118,26 @@ def test_encode_gives_one_array_in_order_and_leaves_nothing_behind(q, origin, ca
     assert q.encode([], "light").shape == (0, 24)
 
 
-def test_encode_takes_large_pictures_past_redis_and_keeps_none(q, stack):
-    large, before = np.asarray(PHOTO.resize((1000, 1000))), bucket_keys(stack, "staging/")
+def test_encode_takes_pictures_past_redis_in_few_files_and_keeps_none(q, stack, origin, monkeypatch):
+    sides = [1000, 200, 500, 64, 580] * 6  # The largest travel alone.
+    items = [np.asarray(Image.open(io.BytesIO(picture(n))).resize((side, side))) for n, side in enumerate(sides)]
+    items[3] = origin.url(3)
+    alone = [q.embed(each, "light", store=False).result(30) for each in items]
+    before, staged, stage = bucket_keys(stack, "staging/"), [], submit.stage
+    monkeypatch.setattr(submit, "stage", lambda *given: staged.append(given[2]) or stage(*given))
     received = redis_of(stack).info("stats")["total_net_input_bytes"]
-    vectors = q.encode([large] * 3, "light")
-    assert redis_of(stack).info("stats")["total_net_input_bytes"] - received < large.nbytes
-    assert all(cosine(vector, light_embedding(picture(1))) > 0.999 for vector in vectors)
+    assert np.allclose(q.encode(items, "light"), alone, atol=1e-4)
+    assert redis_of(stack).info("stats")["total_net_input_bytes"] - received < 1_000_000
+    assert 6 < len(staged) < 12
     until(lambda: bucket_keys(stack, "staging/") <= before)
+
+
+@pytest.mark.parametrize("bad", [b"", b"no picture"])
+def test_encode_names_a_bad_file_among_those_that_travel_together(q, bad):
+    large = np.asarray(PHOTO.resize((400, 400)))
+    with pytest.raises(inferq.JobFailed, match=r"^Item 2: ") as raised:
+        q.encode([large, large, bad, large], "light")
+    assert raised.value.code == "bad_image"
 
 
 def test_encode_names_the_item_that_failed_and_cancels_the_rest(q, origin):

@@ -133,9 +133,9 @@ async def _submit(
     with _about(f"Items {first:,} to {first + len(group) - 1:,}" if group[1:] else f"Item {first:,}"):
         if are_texts:
             return first, [await q.embed_text(group, spec.ref, prompt=prompt, store=False)], True
-        # Many large pictures would keep Redis, which all callers share, busy with copying them.
         template = submit.embed_template(output=output, store=False)
-        new_jobs = submit.embed_jobs(q.deployment, group, None, spec.ref, template, may_stage=True)
+        # Many pictures would keep Redis, which all callers share, busy with copying them.
+        new_jobs = submit.embed_jobs(q.deployment, group, None, spec.ref, template, may_pack=True)
         return first, AsyncJob.series(lambda: q.deployment, await submit.submit(q.deployment, new_jobs)), False
 
 

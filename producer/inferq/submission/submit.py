@@ -6,6 +6,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,9 +30,19 @@ STAGING_SECONDS = 6 * 3600
 _LONGEST_URL = 16_384
 LONGEST_ABOUT = 65_536
 _FILES_AT_ONCE = 32
+_PACK_BYTES, _LARGEST_PACKED = 4 << 20, 1 << 20
 _UNSENT_BYTES = 2 << 20
 _RECORD_BYTES = 300
 _UNBROKEN_JOBS = 128  # the most that are prepared before the event loop gets a turn
+
+
+@dataclass(slots=True)
+class _Draft:
+    """An `embed` job whose request is not yet encoded."""
+
+    id: str
+    source: str | None
+    request: EmbedRequest
 
 
 async def submit(deployment: Deployment, chunks: AsyncIterator[list[NewJob]]) -> list[str]:
@@ -97,9 +108,12 @@ async def embed_jobs(
     idempotency_key: str | None = None,
     cached_spec: ModelSpec | None = None,
     *,
-    may_stage: bool = False,
+    may_pack: bool = False,
 ) -> AsyncIterator[list[NewJob]]:
-    """An image whose embedding is not stored keeps out of S3 if it can, unless `may_stage`."""
+    """An image whose embedding is not stored keeps out of S3 if it can.
+
+    With `may_pack`, images share staged files, so none of the jobs may be forgotten before all have ended.
+    """
     if is_one(images) or isinstance(keys, str):
         raise InferqError("bad_input", "embed_many takes a list of images, and of keys. For one image, call embed.")
     ref = model or DEFAULT_MODEL
@@ -107,23 +121,52 @@ async def embed_jobs(
     if spec:
         spec.image_output(template.output)
 
-    async def new_job(image: Image, key: str | None, stamp: int) -> NewJob:
+    inline = _LARGEST_PACKED if may_pack else INLINE_UNSTORED_BYTES if template.store is False else INLINE_INPUT_BYTES
+
+    async def draft(image: Image, key: str | None, stamp: int) -> _Draft:
         job_id = deployment.new_id(idempotency_key)
         name = stored_key(key, template.store is not False)
-        inline = INLINE_UNSTORED_BYTES if template.store is False and not may_stage else INLINE_INPUT_BYTES
         source, fields = await _image_fields(deployment, job_id, image, inline)
-        request = template._replace(key=name, stamp=stamp, **fields)
-        digest = None if idempotency_key is None else request_digest(ref, request._replace(stamp=0))
-        return NewJob(job_id, route, messages.encode(request), source, digest, key=request.key)
+        return _Draft(job_id, source, template._replace(key=name, stamp=stamp, **fields))
+
+    def new_job(each: _Draft) -> NewJob:
+        digest = None if idempotency_key is None else request_digest(ref, each.request._replace(stamp=0))
+        return NewJob(each.id, route, messages.encode(each.request), each.source, digest, key=each.request.key)
 
     for chunk in _chunks(_paired(images, keys), _UNBROKEN_JOBS):
         first = await deployment.jobs.stamp() if any(key is not None for _, key in chunk) else 0
         rows = [(image, key, 0 if key is None else first + index) for index, (image, key) in enumerate(chunk)]
-        if all(isinstance(image, str) for image, _ in chunk):
-            yield [await new_job(*row) for row in rows]
-        else:
-            for few in _chunks(rows, _FILES_AT_ONCE):
-                yield await asyncio.gather(*itertools.starmap(new_job, few))
+        are_urls = all(isinstance(image, str) for image, _ in chunk)
+        for few in [rows] if are_urls else _chunks(rows, _FILES_AT_ONCE):
+            drafting = itertools.starmap(draft, few)
+            drafts = [await each for each in drafting] if are_urls else await asyncio.gather(*drafting)
+            if may_pack:
+                await asyncio.gather(*(_pack(deployment, group) for group in _packs(drafts)))
+            yield list(map(new_job, drafts))
+
+
+def _packs(drafts: Iterable[_Draft]) -> Iterator[list[_Draft]]:
+    """Those that hold their images, in groups that are worth a request to S3."""
+    group: list[_Draft] = []
+    count = 0
+    for each in drafts:
+        if each.request.data:
+            group.append(each)
+            count += len(each.request.data)
+        if count >= _PACK_BYTES:
+            yield group
+            group, count = [], 0
+    if count > INLINE_INPUT_BYTES:
+        yield group
+
+
+async def _pack(deployment: Deployment, group: Sequence[_Draft]) -> None:
+    """Moves their images to one file, which is staged under the first job."""
+    files, owner, offset = [each.request.data or b"" for each in group], group[0].id, 0
+    await stage(deployment, owner, "pack", b"".join(files))
+    for each, file in zip(group, files, strict=True):
+        each.request = each.request._replace(data=None, staged="pack", packed=(owner, offset, len(file)))
+        offset += len(file)
 
 
 async def _image_fields(

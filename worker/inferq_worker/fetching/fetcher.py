@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from aiohttp.abc import AbstractResolver
 
@@ -35,6 +36,7 @@ from inferq_worker.fetching.downloads import (
     validator,
 )
 from inferq_worker.fetching.hosts import Host
+from inferq_worker.fetching.packs import Pack
 from inferq_worker.fetching.spool import Spool
 from inferq_worker.work.backlog import Lane
 from inferq_worker.work.errors import OriginFault
@@ -107,6 +109,7 @@ class Fetcher:
         self._stores = stores
         self._policy = Policy(settings.fetch_allow)
         self._hosts: dict[str, Host] = {}
+        self._packs: WeakValueDictionary[str, Pack] = WeakValueDictionary()
         self._slots = {lane: Slots(lambda: most) for lane in Lane}
         self.connections = Connections(settings, self._policy, resolver)
         self._downloader = Downloader(settings, self.connections)
@@ -117,11 +120,13 @@ class Fetcher:
         if isinstance(image, ImageBytes):
             yield image
             return
-        location, staged, unless, *_ = image
+        location, staged, unless, span, _ = image
         scheme = location[:7].lower()
         if scheme == "file://":
             yield self._file(image)
             return
+        # Taken before the wait, so that a pack stays in memory while any job is still to read from it.
+        pack = self._packs.setdefault(location, Pack(self._stores.own, location)) if staged and span else None
         slots = item.limited_by(self._slots[item.delivery.lane]) if item else self._slots[Lane.JOBS]
         await slots.acquire()
         turn, started = _Turn(item, slots), time.perf_counter()
@@ -131,6 +136,11 @@ class Fetcher:
                 url = as_given(location)
                 download = partial(self._downloader.download, url, name, turn.spool, unless=unless)
                 version = await self._from_host(f"{url.raw_host}:{url.port}", name, turn, download)
+            elif pack and span:
+                if span[1] > (limit := self._settings.max_image_bytes):
+                    raise too_large(name, limit)
+                turn.spool.write(await pack.read(*span))
+                version, pack = _UNKNOWN, None
             elif staged:
                 version = await self._s3(self._stores.own, location, name, turn.spool)
             elif self._policy.allows_s3(location):

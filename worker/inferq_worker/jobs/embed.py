@@ -32,5 +32,7 @@ def image_of(context: Context, item: Item, request: EmbedRequest) -> ImageLocati
     if (data := request.data) is not None:
         return ImageBytes(name, lambda: data, small=True)
     if request.staged:
-        return ImageLocation(context.layout.staging(item.id) + storing.one_segment(request.staged), name)
+        owner, span = (request.packed[0], request.packed[1:]) if request.packed else (item.id, None)
+        uri = context.layout.staging(storing.one_segment(owner)) + storing.one_segment(request.staged)
+        return ImageLocation(uri, name, span=span)
     return ImageLocation(request.url or "")
