@@ -1,4 +1,5 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 PINS := ops/constraints.txt
 BIN := .venv/bin
 PARALLEL ?= -n 3 --dist worksteal
@@ -14,7 +15,7 @@ export DO_NOT_TRACK := 1
 
 # $(call environment,FOLDER,ARGUMENTS) makes a virtual environment, with uv if it is there and pip otherwise.
 ifneq ($(shell command -v uv),)
-environment = uv venv --quiet --allow-existing --python '>=3.11' $(1) && uv pip install --quiet --compile-bytecode --python $(1) $(2)
+environment = uv venv --quiet --allow-existing --python $(VERSION) $(1) && uv pip install --quiet --compile-bytecode --python $(1) $(2)
 else
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet $(2)
 endif
@@ -27,10 +28,10 @@ endif
 	@$(BIN)/python -m compileall -q producer/inferq producer/inferq_gateway models/inferq_models worker ops/inferq_ops
 	@touch $@
 
-# Always pip, which heeds a locally configured CPU build of torch.
-.venv-export/.ready: pyproject.toml $(PINS) ops/constraints-export.txt
-	$(PYTHON) -m venv .venv-export
-	.venv-export/bin/python -m pip install --quiet -c $(PINS) -c ops/constraints-export.txt -e '.[dev,export]'
+# By uv, since torch brings 3 GB of CUDA's libraries.
+.venv-export/.ready: pyproject.toml $(PINS) | .venv/.ready
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-export
+	$(BIN)/uv pip install --quiet --python .venv-export -c $(PINS) -e '.[dev,export]'
 	@touch $@
 
 # Each direct dependency at the lowest version that pyproject.toml allows.
@@ -86,7 +87,7 @@ bench: .venv/.ready .venv-peers/.ready .venv-infinity/.ready
 		--infinity .venv-infinity/bin/python $(ARGS)
 
 pins:
-	uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra gpu --no-annotate --no-header \
+	uv pip compile --quiet --universal --upgrade --python-version $(VERSION) --all-extras --no-annotate --no-header \
 		--output-file $(PINS) pyproject.toml
 
 # The passwords for docker-compose.yml. An existing file is never replaced.

@@ -1,5 +1,5 @@
 # Build from the repository's root: docker build -f ops/Dockerfile --target cpu .
-ARG BASE=python:3.12-slim
+ARG BASE=python:3.14-slim
 FROM $BASE AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/source/ops/constraints.txt \
     INFERQ_HOME=/data HF_HOME=/data/hub ORT_DISABLE_TELEMETRY=1

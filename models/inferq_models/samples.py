@@ -84,7 +84,7 @@ def _read(spec: ModelSpec, path: Path) -> Tensors:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return check_inputs(spec, dict(arrays))
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
+    except ValueError, TypeError, EOFError, zipfile.BadZipFile:
         raise refuse(f"{path.name} is not an .npz file of plain arrays. Write it with numpy.savez.") from None
 
 

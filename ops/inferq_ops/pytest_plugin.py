@@ -17,7 +17,7 @@ def inferq_options() -> dict[str, Any]:
 
 
 @pytest.fixture(scope="session")
-def inferq_stack(inferq_options: dict[str, Any], tmp_path_factory: pytest.TempPathFactory) -> Iterator["LocalStack"]:
+def inferq_stack(inferq_options: dict[str, Any], tmp_path_factory: pytest.TempPathFactory) -> Iterator[LocalStack]:
     """Redis, MinIO and one worker in a temporary home. Workers may fetch from loopback."""
     from inferq_ops.stack import LocalStack
 
@@ -31,7 +31,7 @@ def inferq_stack(inferq_options: dict[str, Any], tmp_path_factory: pytest.TempPa
 
 
 @pytest.fixture
-def inferq_client(inferq_stack: "LocalStack") -> Iterator["Client"]:
+def inferq_client(inferq_stack: LocalStack) -> Iterator[Client]:
     from inferq import Client
 
     with Client(inferq_stack.settings) as client:

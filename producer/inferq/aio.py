@@ -11,7 +11,7 @@ from inferq import jobs
 from inferq.deployment import Deployment
 from inferq.embeddings import AsyncEmbeddings
 from inferq.errors import InferqError
-from inferq.jobs import AsyncJob, J
+from inferq.jobs import AsyncJob
 from inferq.jobstore.leases import WorkerReport
 from inferq.jobstore.submitter import NewJob
 from inferq.models import AsyncModels, Location
@@ -49,7 +49,7 @@ class AsyncClient:
             self._deployments[place] = Deployment(self.settings)
         return self._deployments[place]
 
-    def as_app(self, app: str, token: str) -> "AsyncClient":
+    def as_app(self, app: str, token: str) -> AsyncClient:
         """For a gateway: a client on this event loop's connections, which acts for the app that has this token."""
         view = self._connect().view(app, token=token, callback_secret=None)
         client = AsyncClient(view.settings)
@@ -207,7 +207,9 @@ class AsyncClient:
         """The live workers, with their device, health and loaded models."""
         return await self._connect().leases.workers()
 
-    async def as_completed(self, pending: Iterable[J], timeout: float | None = None) -> AsyncIterator[J]:
+    async def as_completed[J: AsyncJob[Any]](
+        self, pending: Iterable[J], timeout: float | None = None
+    ) -> AsyncIterator[J]:
         """Yields each job once it has ended, in whatever state."""
         async for ended in jobs.ending(self._connect, pending, timeout):
             for job in ended:
@@ -259,7 +261,7 @@ class AsyncClient:
         await run.queue()
         return run
 
-    async def search(self, out: Location, query: Image, k: int = 10, *, prompt: str | None = None) -> "list[Match]":
+    async def search(self, out: Location, query: Image, k: int = 10, *, prompt: str | None = None) -> list[Match]:
         """The `k` rows of a run that are nearest by cosine to an image or, if its model takes text, to words."""
         module = await asyncio.to_thread(importlib.import_module, "inferq.runs.search")
         deployment = self._connect()

@@ -1,7 +1,7 @@
 """The blocking client: each method runs its twin in `aio`, whose documentation it shares."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from inferq import jobs
 from inferq.aio import AsyncClient
@@ -16,10 +16,8 @@ from inferq.submission import encode
 from inferq.submission.images import Image
 from inferq.tensors import Array, Tensors
 
-T = TypeVar("T")
 
-
-class Job(Generic[T]):
+class Job[T]:
     """A job by its id. It holds no connection, and any process can make one with `q.job(id)`."""
 
     __slots__ = ("_aio", "id")
@@ -32,7 +30,7 @@ class Job(Generic[T]):
         return repr(self._aio)
 
     @classmethod
-    def each(cls, many: list[AsyncJob[T]]) -> "list[Job[T]]":
+    def each(cls, many: list[AsyncJob[T]]) -> list[Job[T]]:
         return list(map(cls, many))
 
     status = blocking(AsyncJob.status)
@@ -45,7 +43,7 @@ class Job(Generic[T]):
         value = self._aio.result_at_hand()
         return portal.call(self._aio.result(timeout)) if value is None else value
 
-    def retry(self) -> "Job[T]":
+    def retry(self) -> Job[T]:
         """Submits a failed job's request again, as a new job with the same model version."""
         return Job(portal.call(self._aio.retry()))
 
@@ -121,7 +119,7 @@ class Client:
         """The bulk run with this id."""
         return Run(self._aio.run(run_id))
 
-    def as_completed(self, pending: Iterable[Job[T]], timeout: float | None = None) -> Iterator[Job[T]]:
+    def as_completed[T](self, pending: Iterable[Job[T]], timeout: float | None = None) -> Iterator[Job[T]]:
         """Yields each job once it has ended, in whatever state."""
         twins = {job._aio: job for job in pending}
         for ended in portal.iterate(jobs.ending(self._aio._connect, list(twins), timeout)):

@@ -51,7 +51,7 @@ class Deployment:
         self.watcher = Watcher(self.redis, self.jobs, self._prefix)
         self.submitter = Submitter(self.redis, self.jobs, self.watcher)
 
-    def view(self, app: str | None, **changes: object) -> "Deployment":
+    def view(self, app: str | None, **changes: object) -> Deployment:
         """The same connections, for another app and with other settings."""
         view = copy.copy(self)
         view.settings = self.settings.model_copy(update={"app": app, **changes})

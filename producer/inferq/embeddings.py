@@ -46,7 +46,7 @@ class AsyncEmbeddings:
         try:
             with np.errstate(over="ignore"):
                 vector = np.asarray(array).astype(np.float32, casting="same_kind", order="C")
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise InferqError("bad_input", "An embedding is an array of real numbers.") from None
         if not tensors.fits(vector.shape, shape := spec.embedding_shape(output)):
             expected, given = tensors.show_shape(shape), tensors.show_shape(vector.shape)
@@ -70,7 +70,7 @@ class AsyncEmbeddings:
         _, uri = await self._locate(model, key, output)
         try:
             existed = await keyed.read(deployment, uri) is not None
-        except (ValueError, EOFError):  # A damaged object can be deleted too.
+        except ValueError, EOFError:  # A damaged object can be deleted too.
             existed = True
         await keyed.write(deployment, uri, None, await deployment.jobs.stamp())
         return existed

@@ -5,7 +5,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from inferq import messages, records, tensors
 from inferq.deployment import Connect
@@ -14,9 +14,6 @@ from inferq.jobstore.jobs import unknown_job
 from inferq.jobstore.leases import unserved
 from inferq.jobstore.submitter import NewJob, Route
 from inferq.records import JobStatus, Record
-
-T = TypeVar("T")
-J = TypeVar("J", bound="AsyncJob[Any]")
 
 _READ_AHEAD = 256
 
@@ -34,7 +31,7 @@ class Uploaded:
         return f"{self.name}:{self.version}"
 
 
-class AsyncJob(Generic[T]):
+class AsyncJob[T]:
     """A job by its id. It holds no connection, and any process can make one with `q.job(id)`."""
 
     __slots__ = ("_connect", "_final", "_next", "id")
@@ -49,7 +46,7 @@ class AsyncJob(Generic[T]):
         return f"<Job {self.id}>"
 
     @classmethod
-    def series(cls, connect: Connect, ids: Sequence[str]) -> "list[AsyncJob[T]]":
+    def series(cls, connect: Connect, ids: Sequence[str]) -> list[AsyncJob[T]]:
         """Jobs that will likely be read in order, so that one round trip can fetch many of their records."""
         jobs = [cls(connect, each) for each in ids]
         for index in range(1, len(jobs)):
@@ -130,7 +127,7 @@ class AsyncJob(Generic[T]):
             raise InferqError("conflict", f"Job {self.id} has not ended. Cancel it, or wait for it, first.")
         self._final = None
 
-    async def retry(self) -> "AsyncJob[T]":
+    async def retry(self) -> AsyncJob[T]:
         """Submits a failed job's request again, as a new job with the same model version."""
         deployment, status = self._connect(), await self.status()
         request = await deployment.jobs.request_of(self.id)
@@ -169,7 +166,9 @@ def _stored_value(record: Record, data: bytes) -> Any:
     return tensors.from_staged(data) if record.kind == "infer" else tensors.from_npy(data)
 
 
-async def ending(connect: Connect, jobs: Iterable[J], timeout: float | None) -> AsyncIterator[list[J]]:
+async def ending[J: AsyncJob[Any]](
+    connect: Connect, jobs: Iterable[J], timeout: float | None
+) -> AsyncIterator[list[J]]:
     """The jobs as they end, a few at a time."""
     waiting: dict[str, list[J]] = defaultdict(list)
     ready: list[J] = []

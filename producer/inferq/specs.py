@@ -144,7 +144,7 @@ class ModelSpec(Frozen):
     pool: str = DEFAULT_POOL
     image: ImageInput | None = None
     text: TextInput | None = None
-    tower: "ModelSpec | None" = None
+    tower: ModelSpec | None = None
     """The text half of a model for images and text."""
     embedding: EmbeddingSpec | None = None
     steps: tuple[Step, ...] = ()
@@ -179,7 +179,7 @@ class ModelSpec(Frozen):
         """The model and the output of the step that gives an ensemble's output."""
         return [(step.model, name) for step in self.steps for name, tensor in step.outputs.items() if tensor == output]
 
-    def text_half(self, *, reranks: bool = False) -> "ModelSpec":
+    def text_half(self, *, reranks: bool = False) -> ModelSpec:
         """The part that takes text. Raises unless it does that task."""
         half = self.tower.but(name=self.name, version=self.version) if self.tower else self
         if half.text is None:

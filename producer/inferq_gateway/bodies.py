@@ -4,7 +4,7 @@ import asyncio
 import io
 import zlib
 from collections.abc import AsyncGenerator, Callable
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from starlette.requests import Request
@@ -17,8 +17,6 @@ from inferq_gateway.memory.budget import FREE_BYTES
 from inferq_gateway.memory.costs import Format
 from inferq_gateway.service import Service
 from inferq_gateway.web import OWNER
-
-T = TypeVar("T")
 
 JSON = "application/json"
 BINARY = "application/octet-stream"
@@ -49,7 +47,7 @@ def _check(count: int, limit: int) -> None:
         raise InferqError("too_large", f"The request's body is over the limit of {size(limit)}.")
 
 
-async def chunks(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+async def chunks(request: Request, limit: int) -> AsyncGenerator[bytes]:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding != "identity" and encoding not in WINDOW_BITS:
         raise tensor_codec.bad(f"The Content-Encoding {tensor_codec.shown(encoding)} is neither gzip nor deflate.")
@@ -61,7 +59,7 @@ async def chunks(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
         yield chunk
 
 
-async def _inflated(request: Request, encoding: str) -> AsyncGenerator[bytes, None]:
+async def _inflated(request: Request, encoding: str) -> AsyncGenerator[bytes]:
     inflater = zlib.decompressobj(WINDOW_BITS[encoding])
     try:
         async for chunk in request.stream():
@@ -142,7 +140,7 @@ async def read_json(request: Request) -> Any:
     return await tensor_codec.sized(len(data), tensor_codec.loads, data) if data else {}
 
 
-def checked(kind: type[T] | TypeAdapter[T], value: object) -> T:
+def checked[T](kind: type[T] | TypeAdapter[T], value: object) -> T:
     try:
         return (kind if isinstance(kind, TypeAdapter) else TypeAdapter(kind)).validate_python(value)
     except ValidationError as error:

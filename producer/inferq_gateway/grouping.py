@@ -2,15 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _LONGEST_WAIT = 0.01
 
 
-class RequestGrouper(Generic[T, R]):
+class RequestGrouper[T, R]:
     """Holds callers until as many wait as the last two groups had under way. A lone caller is never held.
 
     Left alone, a steady load breaks into many small groups, and a message costs far more than a job in it does.

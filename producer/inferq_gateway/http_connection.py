@@ -22,7 +22,7 @@ class Connection(HttpToolsProtocol):
         self._moved += self.transport.get_write_buffer_size()
         super().pause_writing()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._moved += len(data)
         HttpToolsProtocol.data_received(self, data)
         if self.cycle and self.cycle.scope is self.scope:

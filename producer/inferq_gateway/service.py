@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from inferq.aio import AsyncClient
 from inferq.concurrency.background import Background
@@ -21,9 +21,6 @@ from inferq.tensors import Array, Tensors, to_npz
 from inferq_gateway.grouping import RequestGrouper
 from inferq_gateway.memory import costs
 from inferq_gateway.memory.budget import FREE_BYTES, Budget
-
-T = TypeVar("T")
-V = TypeVar("V", bound=Array | Tensors)
 
 _CHECK_SECONDS = 2
 _CLOSE_SECONDS = 2
@@ -42,7 +39,7 @@ def _stored_at(record: bytes | None) -> str | None:
     return result.get("copy") or result.get("uri")
 
 
-async def _emptying(inputs: Tensors, work: Awaitable[T]) -> T:
+async def _emptying[T](inputs: Tensors, work: Awaitable[T]) -> T:
     try:
         return await work
     finally:
@@ -110,7 +107,7 @@ class Service:
         # A cached spec that is out of date would need the inputs again.
         return await run(await self.budget.spend(_emptying(inputs, new_job(None))))
 
-    async def fetch(
+    async def fetch[V: Array | Tensors](
         self, uri: str | None, load: Callable[[], Awaitable[V]], form: costs.Form, after: Awaitable[None] | None = None
     ) -> V:
         """What `load` reads from `uri`. If that is large, this task has a share for it and for its reply in `form`."""
@@ -129,7 +126,7 @@ class Service:
                 return value
             del value
 
-    async def result(self, job: AsyncJob[V], form: costs.Form) -> V:
+    async def result[V: Array | Tensors](self, job: AsyncJob[V], form: costs.Form) -> V:
         """The output of a job that succeeded."""
         if (value := job.result_at_hand()) is not None:
             return value

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import orjson
@@ -14,7 +14,6 @@ from inferq.display import printable
 from inferq.errors import InferqError
 from inferq.tensors import DTYPES, Array
 
-T = TypeVar("T")
 Data = bytes | memoryview
 
 _LARGE_BYTES = 64 * 1024
@@ -30,7 +29,7 @@ def shown(value: object) -> str:
     return printable(repr(value), 100)
 
 
-async def sized(size: int, work: Callable[..., T], *arguments: Any) -> T:
+async def sized[T](size: int, work: Callable[..., T], *arguments: Any) -> T:
     """Runs `work` on `size` bytes: at once if they are few, and otherwise off the event loop."""
     return work(*arguments) if size <= _LARGE_BYTES else await asyncio.to_thread(work, *arguments)
 
@@ -126,6 +125,6 @@ def loads(data: Data) -> Any:
         try:
             value = json.loads(bytes(data).decode())
             orjson.dumps(value)  # Refuses the lone surrogates and the deep nesting that `json` lets through.
-        except (ValueError, TypeError, RecursionError):
+        except ValueError, TypeError, RecursionError:
             raise bad(f"The body is not JSON: {refusal}.") from None
         return value

@@ -26,7 +26,7 @@ network_backend = "netavark"
 default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
 log_driver = "k8s-file"
 """
-STAND_INS = {"python": ["python=3.12", "pip"], "redis": ["redis-server>=7"], "minio": ["minio-server"]}
+STAND_INS = {"python": ["python=3.14", "pip"], "redis": ["redis-server>=7"], "minio": ["minio-server"]}
 
 
 def run(*command, **options):

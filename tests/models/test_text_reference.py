@@ -38,7 +38,7 @@ def add(q):
 
 
 def lowest(found, expected, what):
-    cosines = list(map(cosine, found, expected))
+    cosines = list(map(cosine, found, expected, strict=True))
     print(f"{what}: mean {np.mean(cosines):.5f}, lowest {min(cosines):.5f}")
     assert len(found) == len(expected)
     return min(cosines)

@@ -111,7 +111,7 @@ def test_the_default_model_is_added_on_first_use_and_matches_the_reference(own_c
     done = own_cli("embed", *(shared / "photos" / name for name in names), "-o", tmp_path / "out")
     assert "Adding the default model" in done.stderr
     reference = np.load(shared / "reference/dinov2-small.npy")
-    assert min(map(cosine, load_run(tmp_path / "out")[0], reference)) >= 0.999
+    assert min(map(cosine, load_run(tmp_path / "out")[0], reference, strict=True)) >= 0.999
 
 
 @pytest.mark.slow

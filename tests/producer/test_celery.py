@@ -114,7 +114,7 @@ def test_links_chains_and_chords_get_results(app, origin):
     )
     assert is_right(chain.delay().get(30), 2)
     chord = celery.chord([embed.clone([origin.url(seed)]) for seed in (3, 4, 5)], own(app, "same"), app=app)
-    assert all(map(is_right, chord.delay().get(30), (3, 4, 5)))
+    assert all(map(is_right, chord.delay().get(30), (3, 4, 5), strict=True))
     assert app.heard.empty()
 
 

@@ -124,7 +124,7 @@ def test_boxes_are_in_the_upright_picture(q, tmp_path, listed, out, suffix):
     q.bulk(listed(rows, "x.jsonl"), out, ["light", "detector"], detect=0.5, box_column="box").wait(30)
     whole.crop(box).save(crop := io.BytesIO(), "PNG")
     expected = [light_embedding(picture(7, (200, 100))), light_embedding(crop.getvalue())] * 8
-    assert min(map(cosine, inferq.load_run(out / "light")[0], expected)) > 0.999
+    assert min(map(cosine, inferq.load_run(out / "light")[0], expected, strict=True)) > 0.999
     vectors, table = inferq.load_run(out / "detector")
     assert (vectors.shape, table["detected_labels"].to_pylist()) == ((16, 0), [["green", "red"]] * 16)
     np.testing.assert_allclose(table["detected_scores"][0].as_py(), [0.99963, 0.71123], atol=1e-4)

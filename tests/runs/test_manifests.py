@@ -184,7 +184,7 @@ def test_quotes_in_unquoted_captions_lose_no_row_in_silence(tmp_path_factory, te
 
     urls = [f"{A}?n={number}" for number in range(len(texts))]
     path = tmp_path_factory.getbasetemp() / "joined.csv"
-    path.write_text(line("url", "caption", "id") * header + "".join(map(line, urls, texts, "12345678")))
+    path.write_text(line("url", "caption", "id") * header + "".join(map(line, urls, texts, "12345678", strict=False)))
     try:
         found = [entry.source for entry in entries(path)]
     except InferqError as error:

@@ -69,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         try:
             self.server.answer(self)
-        except (OSError, http.client.HTTPException):
+        except OSError, http.client.HTTPException:
             self.hang_up()
 
     do_HEAD = do_PUT = do_POST = do_DELETE = do_GET

@@ -83,7 +83,7 @@ def test_a_version_keeps_its_samples_and_stays_exact_where_they_disagree(q, tmp_
         assert specs[scale].files["inferq.samples/0.npz"] == first.files["inferq.samples/0.npz"]
     jobs = [q.infer(spec.ref, {"x": WEIGHTS[:3]}) for spec in specs.values()]
     assert [job.wait(60).precision for job in jobs] == ["bf16", "fp32"]
-    assert min(map(cosine, *(job.result()["y"] for job in jobs))) > 0.9995
+    assert min(map(cosine, *(job.result()["y"] for job in jobs), strict=True)) > 0.9995
     runners = Runners(specs[10_000], folder_of(q, specs[10_000], tmp_path), Device())
     assert "runs in fp32. In bf16 it agrees only to cosine 0." in runners.note
 

@@ -215,7 +215,9 @@ def test_a_run_shares_its_pictures_between_gpu_and_cpu(gpu_workers, origin, tmp_
         assert {*range(600)} - {*table["row"].to_pylist()} == {300, 500}
         assert (tmp_path / name / "failures.csv").read_text().count("truncated or damaged JPEG") == 2
         expected = {data: graphs.light_embedding(data) for data in kinds}
-        assert min(map(cosine, vectors, (expected[files[row]] for row in table["row"].to_pylist()))) > 0.9999
+        assert (
+            min(map(cosine, vectors, (expected[files[row]] for row in table["row"].to_pylist()), strict=True)) > 0.9999
+        )
 
     on_gpu()
     q.embed(kinds[0], "light", reuse=False).result(60)

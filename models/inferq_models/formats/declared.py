@@ -75,7 +75,7 @@ class Candidate:
     tokenizer: Path | None = None
     head: Head | None = None
     """What is still to be added to its graph."""
-    tower: "Candidate | None" = None
+    tower: Candidate | None = None
 
 
 class Prepared(Frozen):

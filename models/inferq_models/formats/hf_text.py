@@ -108,7 +108,7 @@ def _modules(source: Path) -> list[tuple[str, Path]]:
     try:
         listed = json.loads(read_text(source / MODULES))
         return [(each["type"].rpartition(".")[2], source / inside(each["path"] or "0", MODULES)) for each in listed]
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except ValueError, TypeError, KeyError, AttributeError:
         raise refuse(f"{MODULES} is not a list of modules. Download it again.") from None
 
 

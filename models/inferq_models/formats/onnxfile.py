@@ -20,7 +20,7 @@ def outline(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file:
             model.ParseFromString(_skim(file, path.stat().st_size, model.DESCRIPTOR))
-    except (DecodeError, RecursionError):
+    except DecodeError, RecursionError:
         model.Clear()
     if not model.graph.output:
         with path.open("rb") as file:

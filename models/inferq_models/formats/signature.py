@@ -156,7 +156,7 @@ def _merge(what: str, tensor: TensorSpec, actual: TensorSpec) -> TensorSpec:
     if tensor.reshape is not None:
         return tensor
     # Where the graph fixes a length that the config leaves free, other lengths are refused at submit.
-    return tensor.but(shape=tuple(map(max, inner, actual.shape)))
+    return tensor.but(shape=tuple(map(max, inner, actual.shape, strict=False)))
 
 
 def _volume(shape: Shape) -> tuple[int, int]:

@@ -36,7 +36,7 @@ class Span(NamedTuple):
     def step(self) -> float:
         return (self.end - self.start) / self.length
 
-    def shrunk(self, by: int) -> "Span":
+    def shrunk(self, by: int) -> Span:
         return Span(self.start / by, self.end / by, self.length)
 
 
@@ -44,7 +44,7 @@ class Window(NamedTuple):
     rows: Span
     columns: Span
 
-    def shrunk(self, by: int) -> "Window":
+    def shrunk(self, by: int) -> Window:
         return self if by == 1 else Window(self.rows.shrunk(by), self.columns.shrunk(by))
 
     def region(self, left: float = 0, top: float = 0) -> Region:

@@ -50,7 +50,7 @@ def decode(
     """Like `to_pixels`. With a `box`, that part of the upright picture stands for the whole."""
     try:
         return _despite_trimmings(data, lambda file: _from_file(file, preprocess, max_pixels, name, max_bytes, box))
-    except (InferqError, NeedsMemory):
+    except InferqError, NeedsMemory:
         raise
     except filetypes.Unsupported as kind:
         raise InferqError("bad_image", f"{name} {kind.explained()}") from None
@@ -71,7 +71,7 @@ def _despite_trimmings(data: bytes, decode_file: Callable[[bytes], Decoded]) -> 
         return decode_file(trimmings.trimmed(data))
     try:
         return decode_file(data)
-    except (OSError, ValueError, SyntaxError):
+    except OSError, ValueError, SyntaxError:
         if (bare := trimmings.trimmed(data)) == data:
             raise
     return decode_file(bare)

@@ -89,7 +89,7 @@ class Tensor:
         return self.__dlpack__()
 
     @staticmethod
-    def from_dlpack(name: str, dlpack: Any) -> "Tensor":
+    def from_dlpack(name: str, dlpack: Any) -> Tensor:
         try:
             return Tensor(name, np.from_dlpack(dlpack if hasattr(dlpack, "__dlpack__") else _Capsule(dlpack)))
         except (BufferError, RuntimeError) as error:

@@ -17,7 +17,7 @@ _LABEL = re.compile(r"(?!__|(le|worker)$)[A-Za-z_][A-Za-z0-9_]*")
 _MOST_SERIES = 1000
 
 _lock = threading.Lock()
-_series: "WeakValueDictionary[tuple[object, ...], Metric]" = WeakValueDictionary()
+_series: WeakValueDictionary[tuple[object, ...], Metric] = WeakValueDictionary()
 
 
 class MetricFamily:
@@ -28,7 +28,7 @@ class MetricFamily:
             raise TritonModelException(f"{name!r} needs a kind, and a Prometheus name that does not begin inferq_")
         self.name, self.description, self.kind = name, storable(description), kind
 
-    def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> "Metric":
+    def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> Metric:
         """Equal labels give the same series."""
         own = {name: storable(str(value)) for name, value in sorted((labels or {}).items())}
         if wrong := [name for name in own if not _LABEL.fullmatch(name)]:

@@ -30,11 +30,11 @@ class Device:
     driver_cuda: tuple[int, int] | None = None
     after_failure: Callable[[], None] | None = None
     runs: int = 1
-    decoder: "GpuDecoder | None" = None
+    decoder: GpuDecoder | None = None
     note: str | None = None
 
     @cached_property
-    def backend(self) -> "Backend":
+    def backend(self) -> Backend:
         found: Backend = importlib.import_module(f"{__package__}.backends.{self.name}").BACKEND
         return found
 
@@ -52,7 +52,7 @@ class Runner(abc.ABC):
     precision: str
     takes_pixels = False
     """Whether `run` also takes decoded pictures, under the name `feed.PIXELS`, and normalises them itself."""
-    decoder: "GpuDecoder | None" = None
+    decoder: GpuDecoder | None = None
 
     @abc.abstractmethod
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
@@ -79,7 +79,7 @@ class Backend(abc.ABC):
     def share(self, weight: Array) -> Any:
         return weight
 
-    def open_decoder(self, device: Device) -> "GpuDecoder | None":
+    def open_decoder(self, device: Device) -> GpuDecoder | None:
         """Raises, with the cause, if the device should decode JPEGs and cannot."""
         return None
 

@@ -37,7 +37,7 @@ class _Graph(GraphIndex):
     def replace(self, node: NodeProto, *nodes: NodeProto) -> None:
         self._replacements[node.output[0]] = list(nodes)
 
-    def apply(self, rule: "Callable[[_Graph, NodeProto], None]") -> None:
+    def apply(self, rule: Callable[[_Graph, NodeProto], None]) -> None:
         for node in self.graph.node:
             rule(self, node)
         nodes = [each for node in self.graph.node for each in self._replacements.get(node.output[0], [node])]

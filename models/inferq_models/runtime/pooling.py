@@ -27,7 +27,7 @@ def pooled_shape(shape: Shape, pooling: str | None) -> Shape:
     return shape[:1] if len(shape) == 3 and pooling == "mean" else shape
 
 
-def append(graph: "onnx.GraphProto", x: str, shape: Shape, head: Head, output: str, mask: str | None = None) -> None:
+def append(graph: onnx.GraphProto, x: str, shape: Shape, head: Head, output: str, mask: str | None = None) -> None:
     """Makes `output` from `x`, whose rows have `shape`. Uses only operators that are the same in every opset."""
     from onnx import TensorProto, helper, numpy_helper
 

@@ -63,7 +63,7 @@ def assemble(
         declared = common.with_options(replace(candidate, declared=declared), options).declared
         spec = _describe(spec, declared)
         models = [rehearsal.step(ref) for ref in candidate.step_refs]
-        spec = spec.but(steps=tuple(map(_step, message.ensemble_scheduling.step, models)))
+        spec = spec.but(steps=tuple(map(_step, message.ensemble_scheduling.step, models, strict=False)))
         for name, text in common.label_files(spec, declared).items():
             if name not in candidate.files:
                 common.write_text(folder / name, text)

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -19,18 +19,17 @@ if TYPE_CHECKING:
     from inferq.aio import AsyncClient
     from inferq.jobs import AsyncJob
 
-T = TypeVar("T")
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
+def run[T](coroutine: Coroutine[Any, Any, T]) -> T:
     logging.basicConfig(format="inferq: %(message)s")
     return asyncio.run(coroutine)
 
 
-def ask(call: "Callable[[AsyncClient], Awaitable[T]]", **how: Any) -> T:
+def ask[T](call: Callable[[AsyncClient], Awaitable[T]], **how: Any) -> T:
     """Gives `call` a client. `how` goes to `connection.connected`."""
     from inferq_ops.cli.connection import connected
 
@@ -60,7 +59,7 @@ def show_time(seconds: float | None) -> str | None:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}" if seconds else None
 
 
-async def waited(job: "AsyncJob[T]", doing: str) -> T:
+async def waited[T](job: AsyncJob[T], doing: str) -> T:
     """The job's result, with a spinner meanwhile, and the reason if it has to wait."""
     started, note = time.monotonic(), None
     with err.status(doing) if err.is_terminal else contextlib.nullcontext() as spinner:

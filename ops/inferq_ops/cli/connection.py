@@ -37,7 +37,7 @@ async def connected(
     private: bool = True,
     gpus: bool = True,
     many: bool = False,
-) -> AsyncIterator["AsyncClient"]:
+) -> AsyncIterator[AsyncClient]:
     """A client of the deployment, of the stack that `inferq up` runs, or of one that lasts as long as the block.
 
     Workers started here may read what this command was given, so they take only its work, from a private pool.
@@ -80,7 +80,7 @@ def _start_workers(
 
 
 @contextlib.asynccontextmanager
-async def _minding(client: "AsyncClient", own: Workers | None, needed: bool) -> AsyncIterator[None]:
+async def _minding(client: AsyncClient, own: Workers | None, needed: bool) -> AsyncIterator[None]:
     """Ends the block if the command's own workers cannot work, and says so if it waits for others in vain."""
     command = asyncio.current_task()
     assert command
@@ -120,7 +120,7 @@ async def _minding(client: "AsyncClient", own: Workers | None, needed: bool) -> 
             minder.cancel()
 
 
-async def ensure_model(client: "AsyncClient", ref: str | None) -> ModelSpec:
+async def ensure_model(client: AsyncClient, ref: str | None) -> ModelSpec:
     """Resolves `ref`. A default model is downloaded here on its first use, where its progress can be seen."""
     deployment, ref = client.deployment, ref or DEFAULT_MODEL
     if await deployment.catalog.find(ref) is None and (name := await deployment.awaited_default(ref)):

@@ -37,7 +37,7 @@ def infer(
     is_image = not inputs[1:] and (is_url or (os.path.isfile(first) and not first.endswith((".npy", ".npz"))))  # noqa: PTH113
     arrays, image = (None, first if is_url else Path(first)) if is_image else (read_tensors(inputs), None)
 
-    async def call(q: "AsyncClient") -> tensors.Tensors:
+    async def call(q: AsyncClient) -> tensors.Tensors:
         await connection.ensure_model(q, model)
         return await common.waited(await q.infer(model, arrays, image=image, outputs=output, top_k=top_k), "Running...")
 

@@ -21,7 +21,7 @@ Ended = StrEnum("Ended", ["succeeded", "failed", "cancelled"])
 Ids = Annotated[list[str], typer.Argument(help="Job ids.", metavar="ID...")]
 
 
-def _print(statuses: "list[JobStatus]", as_json: bool) -> None:
+def _print(statuses: list[JobStatus], as_json: bool) -> None:
 
     if as_json:
         return common.print_json([status.as_json() for status in statuses])
@@ -86,7 +86,7 @@ def wait(
 def cancel(ids: Ids, as_json: Json = False) -> None:
     """Cancel jobs. Exits 1 if one had already ended otherwise."""
 
-    async def call(q: "AsyncClient") -> "list[JobStatus]":
+    async def call(q: AsyncClient) -> list[JobStatus]:
         jobs = [q.job(each) for each in ids]
         for job in jobs:
             await job.cancel()
@@ -110,7 +110,7 @@ def retry(
 
     retried: dict[str, str] = {}
 
-    async def call(q: "AsyncClient") -> int:
+    async def call(q: AsyncClient) -> int:
         chosen = ids or [status.id for status in await q.jobs("failed", 1 << 40)]
         for old in chosen:
             try:
@@ -137,7 +137,7 @@ def purge(
 ) -> None:
     """Drop the records of finished jobs, and their tensor outputs, to free Redis. Embeddings in S3 stay."""
 
-    async def call(q: "AsyncClient") -> dict[str, int]:
+    async def call(q: AsyncClient) -> dict[str, int]:
         purge = q.deployment.jobs.purge
         return {
             each.value: await purge(cast("State", each.value), older_than) for each in dict.fromkeys(state or Ended)

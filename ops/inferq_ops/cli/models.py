@@ -22,7 +22,7 @@ Poolings = StrEnum("Poolings", ["cls", "mean", "none"])
 Ref = Annotated[str, typer.Argument(help="A name, NAME:VERSION or an alias.", metavar="MODEL")]
 
 
-def _embedding(spec: "ModelSpec") -> str | None:
+def _embedding(spec: ModelSpec) -> str | None:
     from inferq.tensors import show_shape
 
     if not spec.embedding:
@@ -32,23 +32,23 @@ def _embedding(spec: "ModelSpec") -> str | None:
     return f"{spec.embedding.output} {show_shape(spec.embedding_shape())}"
 
 
-def _text(spec: "ModelSpec") -> str | None:
+def _text(spec: ModelSpec) -> str | None:
     if (text := (spec.tower or spec).text) is None:
         return None
     prompts = f"; prompts: {', '.join(text.prompts)}" if text.prompts else ""
     return f"{'reranks' if text.reranks else 'embeds'} up to {text.max_tokens:,} tokens{prompts}"
 
 
-def _precision(spec: "ModelSpec") -> str:
+def _precision(spec: ModelSpec) -> str:
     return "auto" if spec.auto_precision else spec.precision
 
 
-def _bytes(spec: "ModelSpec") -> str:
+def _bytes(spec: ModelSpec) -> str:
 
     return size(sum(file.size for file in spec.files.values()))
 
 
-def _describe(spec: "ModelSpec") -> None:
+def _describe(spec: ModelSpec) -> None:
     from inferq.tensors import show_shape
 
     agreed = spec.agreement
@@ -97,7 +97,7 @@ def add(
     choices: dict[str, Any] = {"precision": precision and precision.value, "pooling": pooling and pooling.value}
     examples = read_tensors(example_input) if example_input else None
 
-    async def call(q: "AsyncClient") -> "list[ModelSpec]":
+    async def call(q: AsyncClient) -> list[ModelSpec]:
         job = await q.models.upload(
             name,
             source,
@@ -142,7 +142,7 @@ def list_models(as_json: Json = False) -> None:
 def show(model: Ref, as_json: Json = False) -> None:
     """Show a model's inputs, outputs and settings."""
 
-    async def call(q: "AsyncClient") -> "tuple[ModelSpec, dict[str, list[str]]]":
+    async def call(q: AsyncClient) -> tuple[ModelSpec, dict[str, list[str]]]:
         return (spec := await q.models.get(model)), await q.models.labels(spec.ref)
 
     spec, labels = common.ask(call)
@@ -172,7 +172,7 @@ def get(
 def alias(name: str, model: Ref) -> None:
     """Make NAME mean MODEL for jobs submitted from now on. This is also how to roll back."""
 
-    async def call(q: "AsyncClient") -> "ModelSpec":
+    async def call(q: AsyncClient) -> ModelSpec:
         await q.models.alias(name, model)
         return await q.models.get(name)
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def read_tensors(named: list[str]) -> "Tensors":
+def read_tensors(named: list[str]) -> Tensors:
     """Reads arguments of the forms NAME=FILE.npy and FILE.npz."""
 
     import numpy as np
@@ -29,7 +29,7 @@ def read_tensors(named: list[str]) -> "Tensors":
             if isinstance(loaded, np.ndarray) != bool(name):
                 raise typer.BadParameter(f"Give an .npy file as NAME={path}, and an .npz file without a name.")
             found = {name: loaded} if name else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile):
+        except ValueError, EOFError, zipfile.BadZipFile:
             raise InferqError(
                 "bad_input",
                 f"{path} is not a whole .npy or .npz file of numbers or text. Pickled objects are not read.",

@@ -46,7 +46,7 @@ def show(
 ) -> None:
     """Show how far a run has come, and why rows failed."""
 
-    async def by_id(q: "AsyncClient") -> None:
+    async def by_id(q: AsyncClient) -> None:
         progress = await q.deployment.runs.progress(run)
         _print(progress, await _figures(q.deployment, progress), as_json)
 
@@ -82,7 +82,7 @@ def wait(
 def cancel(run: RunId, as_json: Json = False) -> None:
     """Stop a run. Its finished parts stay, and the command that began it resumes it."""
 
-    async def cancelling(q: "AsyncClient") -> "tuple[bool, Progress]":
+    async def cancelling(q: AsyncClient) -> tuple[bool, Progress]:
         return await q.run(run).cancel(), await q.run(run).progress()
 
     stopped, progress = common.ask(cancelling)
@@ -121,7 +121,7 @@ def report(
     return common.out.print(f"Wrote {printable(str(page))}")
 
 
-async def see_through(deployment: "Deployment", run: "AsyncRun", as_json: bool, timeout: float | None = None) -> int:
+async def see_through(deployment: Deployment, run: AsyncRun, as_json: bool, timeout: float | None = None) -> int:
     """Shows a run until it ends, prints its summary, and answers the exit status."""
 
     from inferq_ops.cli import run_display
@@ -137,7 +137,7 @@ async def see_through(deployment: "Deployment", run: "AsyncRun", as_json: bool, 
 
 
 @contextlib.asynccontextmanager
-async def _opened(out: str) -> "AsyncIterator[tuple[Folder, Storage]]":
+async def _opened(out: str) -> AsyncIterator[tuple[Folder, Storage]]:
     """An output, and S3. A local output starts no stack."""
     from inferq.runs.output.folder import LocalFolder, S3Folder, locate
     from inferq.runs.output.load import own_storage
@@ -152,7 +152,7 @@ async def _opened(out: str) -> "AsyncIterator[tuple[Folder, Storage]]":
             yield LocalFolder(where), storage
 
 
-async def _figures(deployment: "Deployment", progress: "Progress") -> "dict[str, RunFile]":
+async def _figures(deployment: Deployment, progress: Progress) -> dict[str, RunFile]:
     """By output. None that is on another machine."""
     from inferq.runs.options import places
     from inferq.runs.output import generations
@@ -168,7 +168,7 @@ async def _figures(deployment: "Deployment", progress: "Progress") -> "dict[str,
     return found
 
 
-def _described(out: str, run: "RunFile") -> dict[str, Any]:
+def _described(out: str, run: RunFile) -> dict[str, Any]:
     from inferq_ops.cli.run_summary import limit_of
 
     limit, shown = (
@@ -179,7 +179,7 @@ def _described(out: str, run: "RunFile") -> dict[str, Any]:
     return figures | {"model": run.ref, "out": out, **run.counts.model_dump(), "limit": limit and limit._asdict()}
 
 
-def _print(progress: "Progress | None", runs: "dict[str, RunFile]", as_json: bool) -> None:
+def _print(progress: Progress | None, runs: dict[str, RunFile], as_json: bool) -> None:
     from inferq_ops.cli import run_display, run_summary
 
     if as_json:

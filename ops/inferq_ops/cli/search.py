@@ -29,7 +29,7 @@ def search(
 ) -> None:
     """Find the rows of a run that are nearest to a picture or to words."""
 
-    async def call(q: "AsyncClient") -> "list[Match]":
+    async def call(q: AsyncClient) -> list[Match]:
         from inferq.locations import has_image_name, is_url
         from inferq.runs import search
         from inferq.runs.output.folder import locate, open_folder

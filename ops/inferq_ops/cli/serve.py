@@ -24,7 +24,7 @@ TensorRt = Annotated[bool, typer.Option("--tensorrt", help="Run models through T
 _COUNT = "Worker processes in all. By default, as many as the cores and GPUs call for."
 
 
-def _choice(gpus: str | None, cpu: bool, tensorrt: bool) -> "Choice":
+def _choice(gpus: str | None, cpu: bool, tensorrt: bool) -> Choice:
     from inferq_worker.host.assignments import Choice
 
     if cpu and (gpus or tensorrt):

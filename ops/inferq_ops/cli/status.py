@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from inferq.deployment import Deployment
 
 
-async def _gather(deployment: "Deployment") -> dict[str, Any]:
+async def _gather(deployment: Deployment) -> dict[str, Any]:
 
     from inferq_ops import obstacles
 
@@ -81,7 +81,7 @@ def status(
 ) -> None:
     """Show the queue, the workers and the runs."""
 
-    async def call(q: "AsyncClient") -> dict[str, Any]:
+    async def call(q: AsyncClient) -> dict[str, Any]:
         while True:
             state = await _gather(q.deployment)
             if watch and not as_json:
@@ -101,7 +101,7 @@ def doctor(as_json: Json = False) -> None:
     from inferq_ops import doctor
     from inferq_ops.cli import connection
 
-    async def call(q: "AsyncClient") -> list[doctor.Finding]:
+    async def call(q: AsyncClient) -> list[doctor.Finding]:
         findings = []
         async for finding in doctor.examine(q):
             findings.append(finding)

@@ -7,11 +7,8 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from inferq.errors import TransientError
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +26,7 @@ class Backoff:
     seconds: float = math.inf
     _warned_at: float = 0
 
-    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retry[T](self, attempt: Callable[[], Awaitable[T]]) -> T:
         started, tries = time.monotonic(), 0
         while True:
             tries += 1

@@ -2,13 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-class Coalescer(Generic[T, R]):
+class Coalescer[T, R]:
     """Runs one batch at a time, in order. A lone call waits for nothing; calls made meanwhile share the next."""
 
     def __init__(self, run: Callable[[list[T]], Awaitable[Sequence[R | Exception]]], limit: int = 1000) -> None:
@@ -42,7 +38,7 @@ class Coalescer(Generic[T, R]):
             self._task = None
 
 
-def settle(future: asyncio.Future[R], outcome: R | Exception) -> None:
+def settle[R](future: asyncio.Future[R], outcome: R | Exception) -> None:
     """Gives a future its value or its error, unless its owner has left."""
     if future.done():
         return

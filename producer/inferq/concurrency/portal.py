@@ -6,11 +6,7 @@ import os
 import selectors
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
-W = TypeVar("W")
+from typing import Any, Concatenate
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
@@ -28,7 +24,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def call(coroutine: Coroutine[Any, Any, T]) -> T:
+def call[T](coroutine: Coroutine[Any, Any, T]) -> T:
     future = asyncio.run_coroutine_threadsafe(coroutine, _loop())
     try:
         return future.result()
@@ -37,12 +33,12 @@ def call(coroutine: Coroutine[Any, Any, T]) -> T:
         raise
 
 
-def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+def blocking[**P, T](method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
     """The blocking twin of an async method, for a class that holds the async object as `_aio`."""
     return blocking_as(lambda result: result, method)
 
 
-def blocking_as(
+def blocking_as[T, W, **P](
     wrap: Callable[[T], W], method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
 ) -> Callable[Concatenate[Any, P], W]:
     """Like `blocking`, for a method whose result has a blocking twin too."""
@@ -54,7 +50,7 @@ def blocking_as(
     return twin
 
 
-def iterate(items: AsyncIterator[T]) -> Iterator[T]:
+def iterate[T](items: AsyncIterator[T]) -> Iterator[T]:
     async def step() -> list[T]:
         async for item in items:
             return [item]

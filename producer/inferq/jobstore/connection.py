@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import msgpack
@@ -20,8 +20,6 @@ from inferq.display import redact
 from inferq.errors import InferqError, Unavailable
 from inferq.jobstore import keys
 from inferq.settings import Settings
-
-T = TypeVar("T")
 
 SOCKET_SECONDS = 4
 _PASSING = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError)
@@ -67,8 +65,7 @@ def arguments(**values: object) -> bytes:
 def connect(settings: Settings) -> redis.asyncio.Redis:
     url = settings.redis_url or ""
     options: dict[str, Any] = {
-        # Commands are timed below. On Python 3.11, redis-py's own timeout can swallow a task's cancellation.
-        "socket_timeout": None,
+        "socket_timeout": None,  # Commands are timed below.
         "socket_connect_timeout": SOCKET_SECONDS / 2,
         "socket_keepalive": True,
         "retry": Retry(NoBackoff(), 0),
@@ -138,7 +135,7 @@ class RedisConnection:
         self.unchecked_rights = ()
         return answer
 
-    async def _retrying(self, command: Callable[[], Awaitable[T]]) -> T:
+    async def _retrying[T](self, command: Callable[[], Awaitable[T]]) -> T:
         task = asyncio.current_task()
         cancels = task.cancelling() if task else 0
 

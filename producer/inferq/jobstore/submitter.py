@@ -45,7 +45,7 @@ class NewJob(NamedTuple):
     request: bytes
     source: str | None = None
     digest: str | None = None
-    callback: "NewJob | None" = None
+    callback: NewJob | None = None
     key: str | None = None
 
 

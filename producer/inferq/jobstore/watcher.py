@@ -131,7 +131,7 @@ class Watcher:
                 self._pubsub, self._subscribed = pubsub, {self._own}
                 self._wake.set()
                 await self._hear(pubsub)
-            except (RedisError, OSError):
+            except RedisError, OSError:
                 self._reread(self._listeners)
             finally:
                 self._pubsub, self._listening = None, False

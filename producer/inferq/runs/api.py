@@ -30,7 +30,7 @@ Sources = Source | Table | Iterable[Any]
 class AsyncRun:
     """A handle on a bulk run. Any process can make one from the id."""
 
-    def __init__(self, connect: Connect, id: str, driver: "RunDriver | None" = None) -> None:
+    def __init__(self, connect: Connect, id: str, driver: RunDriver | None = None) -> None:
         self.id = id
         self._connect = connect
         self._driver = driver
@@ -66,7 +66,7 @@ class AsyncRun:
         """For a run from `begin`: stops this attempt, unless another has taken its place."""
         await (await self._driving()).stop("interrupted")
 
-    async def _driving(self) -> "RunDriver":
+    async def _driving(self) -> RunDriver:
         deployment = self._connect()
         if self._driver is None or self._driver.deployment is not deployment:
             self._driver = await (await _machinery()).join(deployment, self.id)
@@ -95,7 +95,7 @@ async def begin(
     options: Options,
     *,
     read_local: bool = True,
-    resolve: "Resolve | None" = None,
+    resolve: Resolve | None = None,
 ) -> AsyncRun:
     """Checks the call and opens the run. Nothing is queued until its `queue` or `wait`, which must follow at once."""
     if not read_local and not os.fspath(out).startswith("s3://"):
@@ -106,7 +106,7 @@ async def begin(
     return AsyncRun(connect, driver.run, driver)
 
 
-async def _machinery() -> "type[RunDriver]":
+async def _machinery() -> type[RunDriver]:
     module = await asyncio.to_thread(importlib.import_module, "inferq.runs.driver")
     found: type[RunDriver] = module.RunDriver
     return found

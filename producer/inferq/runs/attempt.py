@@ -61,8 +61,8 @@ class Attempt:
         sources: Sources,
         options: Options,
         resolve: Resolve,
-        earlier: "Attempt | None",
-    ) -> "Attempt":
+        earlier: Attempt | None,
+    ) -> Attempt:
         """Changes nothing unless each output is new, or holds a run that this call may resume or update.
 
         `earlier` is the caller's own last attempt.

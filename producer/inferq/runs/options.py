@@ -57,11 +57,11 @@ class Options(Frozen):
             raise InferqError("bad_input", message)
         try:
             "a".encode("utf-8" if self.encoding is None else self.encoding)
-        except (LookupError, ValueError):
+        except LookupError, ValueError:
             raise InferqError("bad_input", "--encoding takes a name such as cp1252, shift_jis or utf-16.") from None
         texts.check(self.prompt or "", "The prompt")
 
 
-def places(out: str, subfolders: "list[str] | tuple[str, ...]") -> list[str]:
+def places(out: str, subfolders: list[str] | tuple[str, ...]) -> list[str]:
     """Where each model's run lies."""
     return [f"{out}{name}/" if out.startswith("s3://") else f"{out}{os.sep}{name}" for name in subfolders] or [out]

@@ -57,7 +57,7 @@ def pack(
             return StagedRow(source, entry.size, code="fetch_failed", message=cause)
         return StagedRow(source, entry.size, offset=file.tell(), length=file.write(data))
 
-    tasks = list(map(task, shard.entries, *previous))
+    tasks = list(map(task, shard.entries, *previous, strict=False))
     stamps, boxes = [entry.stamp for entry in shard.entries], [entry.box for entry in shard.entries]
     return ShardInput(
         shard.first,

@@ -87,7 +87,7 @@ class PreviousRows:
     def match(self, shard: Shard) -> list[Previous | None]:
         sources = [passwords.from_text(entry.source) for entry in shard.entries]
         with temporary.indexing():
-            matches = list(map(self._find, shard.entries, sources, _digests(sources, shard.columns)))
+            matches = list(map(self._find, shard.entries, sources, _digests(sources, shard.columns), strict=True))
         records = iter(self._records.read([each.span for each in matches if each]))
         return [
             match and self._compare(entry, source, match, next(records))

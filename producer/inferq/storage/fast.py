@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 from urllib.parse import urlsplit
 
 from obstore import exceptions
@@ -25,8 +25,6 @@ from inferq.settings import Settings, SourceStore
 from inferq.storage.failures import missing, superseded
 from inferq.storage.layout import split_uri
 from inferq.storage.s3 import ABSENT, ORIGINS, STAMP, Storage, Stored, is_loopback
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +83,7 @@ class FastStorage(Storage):
 
         await self._fast(uri, stream, partial(super().download, uri, file))
 
-    async def _fast(
+    async def _fast[T](
         self, uri: str, by_obstore: Callable[[S3Store, str], Awaitable[T]], by_boto3: Callable[[], Awaitable[T]]
     ) -> T:
         name, key = split_uri(uri)
@@ -96,7 +94,7 @@ class FastStorage(Storage):
                     answer = await by_obstore(bucket.store, key)
                     bucket.failures = 0
                     return answer
-                except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+                except exceptions.AlreadyExistsError, exceptions.PreconditionError:
                     raise superseded(uri) from None
                 except Exception as error:
                     if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error):

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from inferq.concurrency.backoff import Backoff
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from boto3.s3.transfer import TransferConfig
     from mypy_boto3_s3 import S3Client
 
-T = TypeVar("T")
 
 ABSENT = "*"
 """As the `expect` of a put: the object must not exist yet."""
@@ -81,7 +80,7 @@ class Storage:
         return await self._call(uri, lambda s3, at: s3.get_object(**at)["Body"].read())
 
     async def _head(self, uri: str) -> Stored:
-        def head(s3: "S3Client", at: dict[str, Any]) -> Any:
+        def head(s3: S3Client, at: dict[str, Any]) -> Any:
             try:
                 return s3.head_object(**at)
             except s3.exceptions.ClientError as error:
@@ -124,7 +123,7 @@ class Storage:
         await self._call(uri, lambda s3, at: s3.upload_file(str(path), **at, Config=_transfers()))
 
     async def download(self, uri: str, file: IO[bytes]) -> None:
-        def stream(s3: "S3Client", at: dict[str, Any]) -> None:
+        def stream(s3: S3Client, at: dict[str, Any]) -> None:
             file.seek(0)
             file.truncate()
             for chunk in s3.get_object(**at)["Body"].iter_chunks(1 << 20):
@@ -182,7 +181,7 @@ class Storage:
         return min(time.time() + LINK_SECONDS, expiry.timestamp() if expiry else math.inf)
 
     async def ensure_bucket(self) -> None:
-        def create(s3: "S3Client", at: dict[str, Any]) -> None:
+        def create(s3: S3Client, at: dict[str, Any]) -> None:
             region: Any = s3.meta.region_name
             where: Any = {} if region == "us-east-1" else {"CreateBucketConfiguration": {"LocationConstraint": region}}
             s3.create_bucket(Bucket=at["Bucket"], **where)
@@ -206,7 +205,7 @@ class Storage:
         """Raises if the store is down, or refuses this process."""
         await self.head(f"s3://{self.settings.bucket}/models/inferq.probe")
 
-    def session(self) -> "boto3.Session":
+    def session(self) -> boto3.Session:
         with self._lock:
             if self._session is None:
                 import boto3
@@ -242,7 +241,7 @@ class Storage:
         named: str | None = self.session()._session.get_config_variable("ca_bundle")
         return named or os.environ.get("SSL_CERT_FILE")
 
-    def client(self, endpoint: str | None) -> "S3Client":
+    def client(self, endpoint: str | None) -> S3Client:
         with self._lock:
             if endpoint not in self._clients:
                 from botocore import UNSIGNED
@@ -264,7 +263,7 @@ class Storage:
                 )
             return self._clients[endpoint]
 
-    async def _call(self, uri: str, action: Callable[["S3Client", dict[str, Any]], T]) -> T:
+    async def _call[T](self, uri: str, action: Callable[[S3Client, dict[str, Any]], T]) -> T:
         def attempt() -> T:
             from boto3.exceptions import Boto3Error
             from botocore import exceptions
@@ -311,7 +310,7 @@ def _objects(prefix: str, page: Any) -> list[Stored]:
     return [Stored(f"s3://{bucket}/{each['Key']}", each["Size"], each["ETag"]) for each in page.get("Contents", [])]
 
 
-def _transfers() -> "TransferConfig":
+def _transfers() -> TransferConfig:
     from boto3.s3.transfer import TransferConfig
 
     return TransferConfig(multipart_threshold=64 << 20, multipart_chunksize=16 << 20, max_concurrency=4)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -23,7 +23,6 @@ from inferq.specs import DEFAULT_MODEL, ModelSpec
 from inferq.storage.layout import file_name
 from inferq.submission.images import Image, check_image, file_of, is_one, read
 
-T = TypeVar("T")
 Inputs = Mapping[str, ArrayLike]
 
 STAGING_SECONDS = 6 * 3600
@@ -71,7 +70,7 @@ async def submit(deployment: Deployment, chunks: AsyncIterator[list[NewJob]]) ->
     return ids
 
 
-async def with_cached_spec(
+async def with_cached_spec[T](
     deployment: Deployment, ref: str | None, attempt: Callable[[ModelSpec | None], Awaitable[T]]
 ) -> T:
     """Saves a round trip by first trying what `ref` meant last time. The submit refuses that if it is out of date."""
@@ -298,7 +297,7 @@ def _paired(images: Iterable[Image], keys: Iterable[str | None] | None) -> Itera
     return zip(images, keys, strict=True)
 
 
-def _chunks(items: Iterable[T], count: int) -> Iterator[Sequence[T]]:
+def _chunks[T](items: Iterable[T], count: int) -> Iterator[Sequence[T]]:
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, count)):
         yield chunk

@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends
 from starlette.requests import ClientDisconnect, Request
@@ -17,8 +17,6 @@ from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.kserve import codec, protocol
 from inferq_gateway.kserve.protocol import Protocol
 from inferq_gateway.web import CALLER, OWNER, OWNER_ONLY, Json, WhileConnected, error_reply, result_reply
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
@@ -61,7 +59,9 @@ Kserve = Annotated[Protocol, Depends(_protocol)]
 Version = Annotated[str | None, Depends(_version)]
 
 
-def per_model(add: Callable[..., Callable[[F], F]], suffix: str, **extra: Any) -> Callable[[F], F]:
+def per_model[F: Callable[..., Any]](
+    add: Callable[..., Callable[[F], F]], suffix: str, **extra: Any
+) -> Callable[[F], F]:
     """Adds a route for a model's newest version, and one for a version by number."""
     version = {"parameters": [{"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}]}
     newest = add("/models/{name}" + suffix, openapi_extra=extra)

@@ -109,7 +109,7 @@ def _refusing(code: Any, message: str) -> Any:
 
 
 class _Guard(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, handlers: Mapping[str, "Handlers"], tokens: access.Tokens | None) -> None:
+    def __init__(self, handlers: Mapping[str, Handlers], tokens: access.Tokens | None) -> None:
         self._handlers, self._tokens = handlers, tokens
         self._unauthenticated = _refusing(grpc.StatusCode.UNAUTHENTICATED, access.NEEDS_TOKEN)
         self._open = {f"/{_SERVICE.full_name}/{name}" for name in _OPEN}

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from inferq.concurrency.slots import Slots
 from inferq.display import size
@@ -11,8 +11,6 @@ from inferq.errors import InferqError
 from inferq.host import allocator
 from inferq.host.limits import usable_memory
 from inferq.settings import Settings
-
-T = TypeVar("T")
 
 FREE_BYTES = 64 * 1024
 """A body or a result of this size takes no share: a connection's own buffers hold as much."""
@@ -77,7 +75,7 @@ class Budget:
     def release(self) -> None:
         self._end(asyncio.current_task())
 
-    async def spend(self, work: Coroutine[Any, Any, T]) -> T:
+    async def spend[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Passes this task's share to `work`, which is never cancelled: its threads would go on using the memory."""
         self.pass_to(task := asyncio.create_task(work))
         return await asyncio.shield(task)

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from inferq.tensors import Array, Tensors
 
 Form = Literal["json", "npz", "binary"]
-Rates: TypeAlias = Mapping[int, "int | Rates"]
+type Rates = Mapping[int, int | Rates]
 """By the number of a protobuf field: what each of its bytes costs, or the rates of the message in it."""
 
 # A value is a node of orjson's tree, a Python object, a slot in a list, and an element of two arrays.

@@ -18,7 +18,7 @@ from inferq.submission.images import check_image
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
 from inferq_gateway.kserve import codec
-from inferq_gateway.kserve.http import TENSOR, F
+from inferq_gateway.kserve.http import TENSOR
 from inferq_gateway.memory import costs, spool
 from inferq_gateway.memory.budget import FREE_BYTES
 from inferq_gateway.service import Service
@@ -161,7 +161,7 @@ async def _read_form(service: Service, request: Request, limit: int) -> tuple[by
         await form.close()
 
 
-def _queues(path: str, schema: dict[str, Any]) -> Callable[[F], F]:
+def _queues[F: Callable[..., Any]](path: str, schema: dict[str, Any]) -> Callable[[F], F]:
     return router.post(
         path, status_code=202, response_model=Accepted, openapi_extra=bodies.described({bodies.JSON: schema})
     )

@@ -11,15 +11,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from inferq.concurrency.coalescer import settle
 from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.work.backlog import Lane
 from inferq_worker.work.item import Item
-
-P = TypeVar("P")
-R = TypeVar("R")
 
 _INLINE_SECONDS = 0.0002
 _FIRST_REGROW_SECONDS, _LAST_REGROW_SECONDS = 1.0, 300.0
@@ -45,7 +41,7 @@ class BatchPolicy:
 
 
 @dataclass(slots=True)
-class _Entry(Generic[P, R]):
+class _Entry[P, R]:
     item: Item
     payload: P
     rows: int
@@ -54,7 +50,7 @@ class _Entry(Generic[P, R]):
     most: int | None
 
 
-class Batcher(Generic[P, R]):
+class Batcher[P, R]:
     """`work` gets the payloads of a batch and answers for each; an exception in place of an answer fails one item.
 
     If `work` itself raises, the batch is halved until the guilty item is alone. With `together=False` a thread
@@ -245,6 +241,6 @@ class Batcher(Generic[P, R]):
             self._regrow_at = now + self._regrow_seconds
 
 
-def _answer(batch: list[_Entry[P, R]], answers: list[R | Exception]) -> None:
+def _answer[P, R](batch: list[_Entry[P, R]], answers: list[R | Exception]) -> None:
     for entry, answer in zip(batch, answers, strict=True):
         settle(entry.future, answer)

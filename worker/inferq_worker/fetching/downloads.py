@@ -154,7 +154,7 @@ class Downloader:
             location, after_tls = response.headers["Location"], after_tls or url.scheme == "https"
             try:
                 url = as_given(urljoin(str(url), _escaped(location)))
-            except (InferqError, ValueError):
+            except InferqError, ValueError:
                 raise denied(name, f"it redirects to {redact(location)}, which is not an http(s) URL") from None
             hop = f"{name}, redirected to {redact(str(url))},"
             moved_to = str(url.with_user(None)).partition("?")[0]  # Its query may be a signature.
@@ -268,5 +268,5 @@ def retry_after(header: str) -> float | None:
             if header.isdecimal()
             else max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
         )
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None

@@ -39,7 +39,7 @@ def driver() -> Driver | None:
     """None on a machine without an NVIDIA driver."""
     try:
         pynvml.nvmlInit()
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+    except pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded:
         return None
     except pynvml.NVMLError as error:
         raise InferqError(

@@ -3,15 +3,12 @@
 import abc
 import contextlib
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from inferq.specs import ModelSpec
 from inferq.tensors import Tensors
 from inferq_worker.serving.base import LoadedModel
 from inferq_worker.work.item import Item
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class StartAgain(Exception):
@@ -21,7 +18,7 @@ class StartAgain(Exception):
         self.value = value
 
 
-class InputKind(abc.ABC, Generic[T, R]):
+class InputKind[T, R](abc.ABC):
     """`T` is one input once it is fetched, and `R` what comes of it. The pipeline calls the methods in this order."""
 
     cost = 0.0

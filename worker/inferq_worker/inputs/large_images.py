@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Generic, TypeVar
 
 from inferq.concurrency.slots import Slots
 from inferq.display import size
@@ -15,16 +14,13 @@ from inferq_worker.batching.watchdog import Watchdog
 from inferq_worker.inputs.memory_budget import Budget
 from inferq_worker.work.item import Item
 
-P = TypeVar("P")
-R = TypeVar("R")
-
 _BUDGET_PERCENT = 40  # Models may have half of the memory.
 _SMALL_BYTES = 32 << 20, 256 << 20
 _PARKED_PER_CORE = 32
 _PATIENCE_LEASES = 4  # A supervisor kills a frozen worker after three.
 
 
-class LargeImages(Generic[P, R]):
+class LargeImages[P, R]:
     """`decode` gets a payload and the bytes that it may use. Up to `small_bytes`, a picture needs no share."""
 
     def __init__(self, decode: Callable[[P, int], R], cores: int, watchdog: Watchdog, lease_seconds: float) -> None:

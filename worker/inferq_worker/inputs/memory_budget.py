@@ -14,11 +14,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from inferq.errors import WorkerFault
-
-T = TypeVar("T")
 
 _SHARED_MEMORY = "/dev/shm"  # Each container has its own, while several may share INFERQ_HOME.
 _POLL_SECONDS = 0.05
@@ -32,7 +29,7 @@ class Budget:
         self._patience = patience
         self._prefix = f"inferq-decoding-{os.getuid()}-{socket.gethostname()}-{total}-"
 
-    async def spend(self, count: int, start: Callable[[], asyncio.Future[T]]) -> T:
+    async def spend[T](self, count: int, start: Callable[[], asyncio.Future[T]]) -> T:
         """Calls `start` once `count` bytes are free. They are held until its work ends, even if nobody waits."""
         with contextlib.ExitStack() as held:
             folder = Path(_SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else tempfile.gettempdir())
@@ -51,7 +48,7 @@ class Budget:
         work.add_done_callback(lambda _: release())
         return await asyncio.shield(work)
 
-    def _ahead_of(self, claim: "_Claim") -> int:
+    def _ahead_of(self, claim: _Claim) -> int:
         own, ahead = (claim.place(), claim.path), 0
         for path in claim.path.parent.glob(f"{self._prefix}*"):
             with contextlib.suppress(FileNotFoundError):

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from celery.worker import control
 
@@ -12,8 +12,6 @@ from inferq import messages
 from inferq_worker.context import Context
 from inferq_worker.jobs.dispatch import Dispatcher
 from inferq_worker.work.backlog import Lane
-
-T = TypeVar("T")
 
 _ANSWER_SECONDS = 2
 
@@ -35,7 +33,7 @@ class Controls:
             revoke=lambda _, task_id, **__: self._on_loop(lambda: self._revoke(task_id)),
         )
 
-    def _on_loop(self, answer: Callable[[], T]) -> T:
+    def _on_loop[T](self, answer: Callable[[], T]) -> T:
         async def call() -> T:
             return answer()
 

@@ -122,18 +122,18 @@ class _Task:
         self._links: dict[str, Any] = {}
 
     @classmethod
-    def of(cls, text: bytes) -> "_Task | None":
+    def of(cls, text: bytes) -> _Task | None:
         try:
             task = cls(json.loads(text))
             return task if task._id.encode() else None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except ValueError, LookupError, TypeError, AttributeError, RecursionError:
             return None
 
     def time(self, header: str) -> float:
         """0 if it has none."""
         try:
             return datetime.fromisoformat(self._headers[header]).timestamp()
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             return 0
 
     async def adopt(self, context: Context, taken: Taken) -> None:
@@ -159,7 +159,7 @@ class _Task:
             args, kwargs, following = json.loads(base64.b64decode(self._message["body"]))
             self._links = {name: each for name, each in following.items() if each}
             kwargs = {"url" if name == "image" else name: value for name, value in kwargs.items()}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except ValueError, LookupError, TypeError, AttributeError, RecursionError:
             raise InferqError("bad_input", "inferq takes tasks only as uncompressed JSON.") from None
         if self._kind is None:
             name = printable(str(self._headers["task"]), 80)

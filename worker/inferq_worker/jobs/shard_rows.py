@@ -96,7 +96,7 @@ class ShardRows:
     async def saved_if_stopped(self) -> AsyncIterator[None]:
         try:
             yield
-        except (asyncio.CancelledError, Exception):
+        except asyncio.CancelledError, Exception:
             with contextlib.suppress(TimeoutError, InferqError):
                 await asyncio.wait_for(self._save(), _LAST_SAVE_SECONDS)
             raise
@@ -130,7 +130,7 @@ class ShardRows:
             example = next(each for each in outcomes.failures.values() if each.code == "model_failed")
             raise ModelFault("model_failed", f"The model failed on {self._model_failures} rows. {example.message}")
 
-    async def _watch(self, everything: "asyncio.Future[list[None]]") -> None:
+    async def _watch(self, everything: asyncio.Future[list[None]]) -> None:
         rows = len(self._shard.tasks)
         checked = saved = time.monotonic()
         while not (await asyncio.wait([everything], timeout=_TICK_SECONDS))[0]:

@@ -31,7 +31,7 @@ class LoadedModel(abc.ABC):
 
     batcher: Batcher[Any, Tensors] | None = None
     takes_pixels = False
-    decoder: "GpuDecoder | None" = None
+    decoder: GpuDecoder | None = None
     tokeniser: Tokeniser | None = None
     on_accelerator = False
     takes_groups = False

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import TypeVar
 
 from inferq_worker.inputs.kind import InputKind, StartAgain
 from inferq_worker.serving.model_cache import ModelCache
@@ -11,9 +10,6 @@ from inferq_worker.stages.stats import Stats
 from inferq_worker.work.blame import explained, may_wait
 from inferq_worker.work.errors import WorkLost
 from inferq_worker.work.item import Item
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class Pipeline:
@@ -42,7 +38,7 @@ class Pipeline:
         finally:
             item.done()
 
-    async def compute(self, item: Item, kind: InputKind[T, R], value: T) -> R:
+    async def compute[T, R](self, item: Item, kind: InputKind[T, R], value: T) -> R:
         """Takes a fetched input through the item's model."""
         delivery = item.delivery
         with await self._models.acquire(item.model) as model:

@@ -46,7 +46,7 @@ class Cuda(OrtBackend):
             return pixel_runner.PixelRunner(spec, folder, device)
         return OnnxRunner(spec, folder, device, shared)
 
-    def open_decoder(self, device: Device) -> "GpuDecoder":
+    def open_decoder(self, device: Device) -> GpuDecoder:
         return open_decoder(device.arena_bytes)
 
     def share(self, weight: Array) -> Any:

@@ -27,14 +27,14 @@ _SIZE = (160, 176)
 _PREPROCESS = Preprocess(shortest_edge=200, crop=_SIZE, resample=3)
 _MOST_DIFFERENCE = 0.4  # levels, on average. The CPU's resizer rounds otherwise, which makes 0.25.
 _MOST_PIXELS = 200_000_000
-_opened: list["GpuDecoder"] = []
+_opened: list[GpuDecoder] = []
 
 
 class _Mismatch(Exception):
     pass
 
 
-def open_decoder(memory_bytes: int) -> "GpuDecoder":
+def open_decoder(memory_bytes: int) -> GpuDecoder:
     """`memory_bytes` is the process's share of the GPU. Raises, with the cause, if the CPU has to decode."""
     try:
         with _silenced():
@@ -82,7 +82,7 @@ def _drawn(seed: int, mode: str = "RGB", size: tuple[int, int] = (397, 291), tur
     return file.getvalue()
 
 
-def _on_gpu(decoder: "GpuDecoder", files: Sequence[bytes], preprocess: Preprocess = _PREPROCESS) -> tuple[Array, Array]:
+def _on_gpu(decoder: GpuDecoder, files: Sequence[bytes], preprocess: Preprocess = _PREPROCESS) -> tuple[Array, Array]:
     import cupy
 
     layouts = np.array([gpu_layout.inspect(each, preprocess, _MOST_PIXELS) for each in files], np.float64)
@@ -92,7 +92,7 @@ def _on_gpu(decoder: "GpuDecoder", files: Sequence[bytes], preprocess: Preproces
     return batch.get(), whole
 
 
-def _compare_kinds(decoder: "GpuDecoder") -> None:
+def _compare_kinds(decoder: GpuDecoder) -> None:
     kinds = {
         "4:2:0": _drawn(0),
         "4:2:2": _drawn(1, subsampling=1),
@@ -113,7 +113,7 @@ def _compare_kinds(decoder: "GpuDecoder") -> None:
                 raise _Mismatch(f"a {kind} picture differed from the CPU's by {difference:.2g} levels")
 
 
-def _compare_damaged(decoder: "GpuDecoder") -> None:
+def _compare_damaged(decoder: GpuDecoder) -> None:
     """A file that is cut short has to be noticed, and to give the same pixels whatever was decoded before it."""
     data, results = _drawn(6), []
     cut = data[: len(data) // 2].rstrip(b"\xff") + jpeg.END

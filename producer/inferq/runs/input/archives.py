@@ -46,7 +46,7 @@ class _Header(tarfile.TarInfo):
         """tarfile takes a cut or damaged header for the end of the archive."""
         try:
             return super().fromtarfile(archive)
-        except (tarfile.TruncatedHeaderError, tarfile.InvalidHeaderError):  # type: ignore[attr-defined]
+        except tarfile.TruncatedHeaderError, tarfile.InvalidHeaderError:  # type: ignore[attr-defined]
             raise tarfile.ReadError("a header is incomplete or wrong") from None
 
 

@@ -142,7 +142,7 @@ def _written_list(text: str) -> list[Any] | None:
     try:
         found = json.loads(text)
         return found if isinstance(found, list) else [found]
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         if _QUOTED_LIST.fullmatch(text):
             return [single or double for single, double in _QUOTED.findall(text)]
         return _BETWEEN_URLS.split(inner) if is_url(inner := text[1:-1].strip()) else None

@@ -4,14 +4,9 @@ import bz2
 import gzip
 import lzma
 import re
-import sys
 import zlib
+from compression import zstd
 from typing import IO, Any
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 SUFFIX = re.compile(r"\.(gz|bz2|xz|zst|zstd)$")
 ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)

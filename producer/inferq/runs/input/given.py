@@ -64,7 +64,7 @@ def _table_copy(table: Any, label: str, max_bytes: int) -> Copy:
     def write(file: IO[bytes]) -> None:
         try:
             reader = pa.RecordBatchReader.from_stream(table)
-        except (pa.ArrowInvalid, pa.ArrowTypeError):
+        except pa.ArrowInvalid, pa.ArrowTypeError:
             if not hasattr(table, "itertuples"):
                 raise
             # pandas lets a column hold any objects, such as Pillow's images, or both numbers and text.

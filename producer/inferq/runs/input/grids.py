@@ -10,13 +10,13 @@ import pyarrow as pa
 from inferq.runs.input import columns
 from inferq.runs.input.cells import Cells
 from inferq.runs.input.records import Record
-from inferq.runs.input.rows import CHUNK_BYTES, CHUNK_ROWS, Chunk, InputRow, T, batches, distinct
+from inferq.runs.input.rows import CHUNK_BYTES, CHUNK_ROWS, Chunk, InputRow, batches, distinct
 
 _SAMPLE_LINES = 300
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
 
-def sample(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
+def sample[T](items: Iterator[T], size: Callable[[T], int]) -> list[T]:
     """The first items. Titles and a header must not be all of them, however long they are."""
     first = list(itertools.islice(items, 3))
     return first + next(batches(items, size, _SAMPLE_LINES - 3, CHUNK_BYTES), ([], 0))[0]

@@ -43,7 +43,7 @@ def read(name: str, text: IO[str], cells: Cells, most_bytes: float, *, is_lines:
 def _object(line: str) -> dict[str, Any] | None:
     try:
         value = json.loads(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     return value if isinstance(value, dict) else None
 
@@ -62,7 +62,7 @@ def _array(name: str, text: IO[str], bare: str) -> Iterator[Row]:
                 value, end = decode(held, at)
                 if end < len(held):  # or else a number may go on
                     break
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 pass
             if len(held) - at > _LONGEST_ITEM or not (more := text.read(max(_BLOCK, len(held) - at))):
                 cause = f"is cut short, is not valid JSON or has over {size(_LONGEST_ITEM)}"
@@ -99,6 +99,6 @@ def _column(values: Sequence[object]) -> pa.Array:
     kinds = {type(each) for each in values if each is not None}
     try:
         array = pa.array(values)
-    except (pa.ArrowException, OverflowError, UnicodeError):
+    except pa.ArrowException, OverflowError, UnicodeError:
         return as_text(values)
     return as_text(values) if "struct" in str(array.type) or (bool in kinds and len(kinds) > 1) else array

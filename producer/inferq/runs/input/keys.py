@@ -80,7 +80,9 @@ def with_keys(chunks: Iterator[Chunk], column: str) -> Iterator[Chunk]:
             return entry._replace(key=key, repeats=True, problem=("bad_input", "An earlier row has the same key."))
 
         for chunk in chunks:
-            yield _changed(chunk, list(map(keyed, chunk.entries, of_rows(chunk.columns, column, len(chunk.entries)))))
+            yield _changed(
+                chunk, list(map(keyed, chunk.entries, of_rows(chunk.columns, column, len(chunk.entries)), strict=True))
+            )
 
 
 def with_boxes(chunks: Iterator[Chunk], column: str) -> Iterator[Chunk]:
@@ -92,7 +94,9 @@ def with_boxes(chunks: Iterator[Chunk], column: str) -> Iterator[Chunk]:
             return entry._replace(problem=entry.problem or ("bad_input", cause))
 
     for chunk in chunks:
-        yield _changed(chunk, list(map(boxed, chunk.entries, cells(chunk.columns, column, len(chunk.entries)))))
+        yield _changed(
+            chunk, list(map(boxed, chunk.entries, cells(chunk.columns, column, len(chunk.entries)), strict=True))
+        )
 
 
 def _changed(chunk: Chunk, entries: Sequence[InputRow]) -> Chunk:

@@ -4,15 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from inferq.display import printable, storable
 from inferq.errors import Code, InferqError
 from inferq.locations import has_image_name, is_url, unread_format
-
-T = TypeVar("T")
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2 << 20
@@ -65,12 +63,12 @@ class Chunk:
     row_bytes: int = 0
     source_column: str = ""
 
-    def slice(self, start: int, stop: int) -> "Chunk":
+    def slice(self, start: int, stop: int) -> Chunk:
         columns = None if self.columns is None else self.columns[start:stop]
         return Chunk(self.entries[start:stop], columns, self.row_bytes)
 
 
-def batches(
+def batches[T](
     items: Iterable[T], size: Callable[[T], int], most: int, most_bytes: float
 ) -> Iterator[tuple[list[T], int]]:
     """Lists that end at `most` items or once they reach `most_bytes`, each with its items' mean size."""

@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import io
 from collections.abc import Coroutine, Iterator
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from inferq.storage.failures import Missing
 from inferq.storage.s3 import Stored
 from inferq.storage.source_stores import SourceStores
-
-T = TypeVar("T")
 
 
 class S3Reader:
@@ -45,7 +43,7 @@ class S3Reader:
     def where(self, uri: str) -> str:
         return self._stores.where(uri)
 
-    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+    def _wait[T](self, call: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
 
 

@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from inferq.display import printable
 from inferq.errors import InferqError
@@ -26,7 +26,6 @@ STALE_FILE = "stale.csv"
 REMOVED = "removed"
 UPDATE = ".update"
 
-T = TypeVar("T")
 Put = Callable[[str, bytes], Awaitable[None]]
 
 
@@ -86,7 +85,7 @@ class Folder(Protocol):
     async def delete(self, name: str) -> None: ...
     async def delete_folder(self, subfolder: str) -> None: ...
     async def copy(self, source: str, name: str) -> None: ...
-    def sub(self, subfolder: str) -> "Folder": ...
+    def sub(self, subfolder: str) -> Folder: ...
     async def names(self, subfolder: str) -> list[str]: ...
     async def start(self, name: str, length: int) -> bytes | None: ...
     def sizes(self, subfolder: str) -> AsyncIterator[tuple[str, int]]: ...
@@ -103,7 +102,7 @@ class S3Folder:
         self._put = put or storage.put
         self._check = check or (lambda: asyncio.sleep(0))
 
-    def sub(self, subfolder: str) -> "S3Folder":
+    def sub(self, subfolder: str) -> S3Folder:
         return S3Folder(self._storage, f"{self.where}{subfolder}/", self._put, self._check)
 
     async def copy(self, source: str, name: str) -> None:
@@ -146,7 +145,7 @@ class LocalFolder:
         self.where = where
         self.path = Path(where)
 
-    def sub(self, subfolder: str) -> "LocalFolder":
+    def sub(self, subfolder: str) -> LocalFolder:
         return LocalFolder(str(self.path / subfolder))
 
     async def copy(self, source: str, name: str) -> None:
@@ -219,7 +218,7 @@ class LocalFolder:
                 if name.startswith(".writing-"):
                     await self.delete(f"{subfolder}/{name}")
 
-    async def _do(self, action: Callable[[], T]) -> T:
+    async def _do[T](self, action: Callable[[], T]) -> T:
         try:
             return await asyncio.to_thread(action)
         except OSError as error:

@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Self, TypeVar
+from typing import Self
 
 from inferq.display import printable
 from inferq.errors import InferqError
@@ -29,7 +29,6 @@ from inferq.runs.output.folder import (
 )
 from inferq.runs.output.state import RunFile, find_run, read_run
 
-T = TypeVar("T")
 _MARKER = re.compile(rf"{re.escape(MARKERS)}/\d+(\.json|-\w+\.journal)")
 _FILES_AT_ONCE = 32
 
@@ -55,7 +54,7 @@ class Snapshot:
             else cls(home, home, await read_run(home))
         )
 
-    async def read(self, action: Callable[[Folder], Awaitable[T]]) -> T:
+    async def read[T](self, action: Callable[[Folder], Awaitable[T]]) -> T:
         """What `action` finds, or raises, if the state was the same throughout."""
         while True:
             try:

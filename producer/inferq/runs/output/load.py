@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _PATIENCE = 30.0
 
 
-def iter_run(out: str | os.PathLike[str]) -> "Iterator[tuple[Array, pa.Table]]":
+def iter_run(out: str | os.PathLike[str]) -> Iterator[tuple[Array, pa.Table]]:
     """Each part's embeddings and row-aligned metadata, in input order, for runs that are larger than memory."""
     from inferq.runs.output.generations import Snapshot
 
@@ -36,7 +36,7 @@ def iter_run(out: str | os.PathLike[str]) -> "Iterator[tuple[Array, pa.Table]]":
         yield from portal.iterate(_read_parts(portal.call(Snapshot.open(folder))))
 
 
-def iter_changes(out: str | os.PathLike[str], since: int) -> "Iterator[Changes]":
+def iter_changes(out: str | os.PathLike[str], since: int) -> Iterator[Changes]:
     """Batches that bring a copy of generation `since` up to date. With 0, they have every row."""
     from inferq.runs.output import changes
 
@@ -44,7 +44,7 @@ def iter_changes(out: str | os.PathLike[str], since: int) -> "Iterator[Changes]"
         yield from portal.iterate(changes.read(folder, since))
 
 
-def load_run(out: str | os.PathLike[str]) -> "tuple[Array, pa.Table]":
+def load_run(out: str | os.PathLike[str]) -> tuple[Array, pa.Table]:
     """All embeddings as one float32 array, and a table with one row for each."""
     import pyarrow as pa
 
@@ -73,7 +73,7 @@ def load_run(out: str | os.PathLike[str]) -> "tuple[Array, pa.Table]":
     return vectors, table
 
 
-async def _read_parts(snapshot: "Snapshot") -> "AsyncIterator[tuple[Array, pa.Table]]":
+async def _read_parts(snapshot: Snapshot) -> AsyncIterator[tuple[Array, pa.Table]]:
     from inferq.runs.output import inventory, part_content, part_files
 
     parts = await snapshot.read(partial(inventory.readable, run=snapshot.run))

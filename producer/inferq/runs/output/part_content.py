@@ -114,7 +114,7 @@ def parse_metadata(data: bytes | None) -> pa.Table | None:
         file = pq.ParquetFile(pa.BufferReader(data or b""))
         table = file.read(use_threads=False)
         history = (file.metadata.metadata or {}).get(_HISTORY)
-    except (pa.ArrowException, OSError):
+    except pa.ArrowException, OSError:
         return None
     table = table.replace_schema_metadata(history and {_HISTORY: history})
     return table if len(table) and "row" in table.column_names else None

@@ -169,7 +169,7 @@ async def vectors_left(folder: Folder, part: int, sources: Mapping[int, str], pe
 def _parse_array(data: bytes | None) -> Array | None:
     try:
         return tensors.from_npy(data or b"")
-    except (ValueError, EOFError):
+    except ValueError, EOFError:
         return None
 
 

@@ -151,7 +151,7 @@ class Checkpoint:
             self.results.pop(row, None)
             self.failures.pop(row, None)
 
-    def update(self, other: "Checkpoint") -> None:
+    def update(self, other: Checkpoint) -> None:
         self.forget(other.rows)
         self.results |= other.results
         self.failures |= other.failures
@@ -162,7 +162,7 @@ def _known_format(what: str) -> Iterator[None]:
     """S3 keeps objects whole, and every earlier layout is read, so one that does not fit is a later one."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, pa.ArrowNotImplementedError):
+    except ValueError, TypeError, LookupError, pa.ArrowNotImplementedError:
         raise TooNew(f"{what} of a part was written by a later release of inferq. Upgrade the workers.") from None
 
 

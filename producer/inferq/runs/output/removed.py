@@ -41,7 +41,7 @@ async def since(folder: Folder, first: int, last: int) -> set[str]:
             data = await folder.get(name := f"{REMOVED}/{found[0]}")
             try:
                 keys.update(pq.ParquetFile(pa.BufferReader(data or b"")).read()["key"].to_pylist())
-            except (pa.ArrowException, OSError):
+            except pa.ArrowException, OSError:
                 raise part_files.Incomplete("bad_input", f"{name} is damaged. Read all again, with since=0.") from None
     return keys
 

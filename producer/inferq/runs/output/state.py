@@ -246,7 +246,7 @@ async def find_run(folder: Folder) -> RunFile | None:
         check_format(json.loads(data)["format"], f"The run in {shown}", FORMAT)
         run = RunFile.model_validate_json(data)
         return run.but(generation=1) if run.state == "succeeded" and not run.generation else run
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InferqError("conflict", f"The {RUN_FILE} in {shown} is damaged, or is not inferq's.") from None
 
 
