@@ -1,0 +1,1 @@
+"""A package, so that it hides the one that inferq[gpu] installs."""
