@@ -1,5 +1,7 @@
 """The asynchronous client. The blocking one in `client` runs this same code."""
 
+from __future__ import annotations  # or inspect.signature fails on the names that only type checkers import
+
 import asyncio
 import importlib
 import os

@@ -31,7 +31,9 @@ def test_an_exported_program_needs_no_example(upload, tmp_path, torch, net):
 
 @pytest.mark.parametrize("traced", [False, True])
 def test_torchscript(upload, refusal, tmp_path, torch, net, traced):
-    (torch.jit.trace(net, torch.ones(1, 4)) if traced else torch.jit.script(net)).save(tmp_path / "net.pt")
+    from torch.jit import _script, _trace  # Earlier releases of torch, which wrote such files, had public names.
+
+    (_trace.trace(net, torch.ones(1, 4)) if traced else _script.script(net)).save(tmp_path / "net.pt")
     assert "--example-input input=FILE.npy" in refusal(tmp_path / "net.pt")
     assert "shapes cannot be multiplied" in refusal(tmp_path / "net.pt", local={"example_inputs": {"input": X.T}})
     assert_matches(upload(tmp_path / "net.pt", local=EXAMPLE, max_batch=8)[0], net, torch)

@@ -34,7 +34,9 @@ def convert(path: Path, folder: Path, trust_pickle: bool, example_inputs: Mappin
         if kind == "program":
             _from_program(path, examples, folder / ENTRY, trust_pickle)
         elif kind == "script":
-            _from_module(path, torch.jit.load(path, map_location="cpu"), examples, folder / ENTRY)
+            from torch.jit._serialization import load  # torch.jit has dropped the public name.
+
+            _from_module(path, load(path, map_location="cpu"), examples, folder / ENTRY)
         else:
             _from_module(path, torch.load(path, map_location="cpu", weights_only=False), examples, folder / ENTRY)
     return folder

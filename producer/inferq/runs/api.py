@@ -1,5 +1,7 @@
 """Bulk runs, as callers see them. The machinery behind them, and pyarrow with it, is imported on first use."""
 
+from __future__ import annotations  # or inspect.signature fails on the names that only type checkers import
+
 import asyncio
 import importlib
 import os

@@ -1,5 +1,7 @@
 """Reads a run's output, finished or not. Only whole parts are seen."""
 
+from __future__ import annotations  # or inspect.signature fails on the names that only type checkers import
+
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator
