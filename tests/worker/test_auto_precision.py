@@ -119,7 +119,7 @@ def test_a_runs_summary_names_its_precision_and_the_extra_where_that_would_help(
 
 
 @pytest.mark.skipif(not find_spec("openvino") or not shutil.which("cc"), reason="needs OpenVINO and a C compiler")
-def test_openvino_reports_nothing(q, vit, tmp_path):
+def test_openvino_reports_nothing_even_if_its_first_models_load_at_once(q, vit, tmp_path):
     """Every call by which Python, native code or a child process could reach a network is noted, and refused."""
     spec = add(q, vit)
     subprocess.run(
@@ -130,10 +130,12 @@ def test_openvino_reports_nothing(q, vit, tmp_path):
     env = {"HOME": str(home), "LD_PRELOAD": str(tmp_path / "guard.so"), "CALLS": str(tmp_path / "calls")}
     program = f"""
 import pathlib, sys, numpy
+from concurrent.futures import ThreadPoolExecutor
 from inferq.specs import ModelSpec
 from inferq_models.runtime.backend import Device
 device, spec = Device("openvino"), ModelSpec.model_validate_json({spec.model_dump_json()!r})
-runner = device.backend.load(spec, pathlib.Path({str(folder_of(q, spec, tmp_path))!r}), device)
+load, folder = device.backend.load, pathlib.Path({str(folder_of(q, spec, tmp_path))!r})
+*_, runner = ThreadPoolExecutor(3).map(lambda _: load(spec, folder, device), range(3))
 print(runner.run({{"pixels": numpy.zeros((2, 32, 32, 3), "uint8")}}, [])["embedding"].shape)
 print([name for name in sys.modules if "telemetry" in name or ".ovc" in name])
 """

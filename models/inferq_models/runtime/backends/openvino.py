@@ -19,18 +19,20 @@ from inferq_models.faults import raise_if_memory
 from inferq_models.runtime.backend import Backend, Device, Runner
 
 _CONVERTER = "openvino.tools.ovc"
+_importing = threading.Lock()
 
 
 @cache
 def _core() -> Any:
     """Importing OpenVINO imports its converter, which reports that to Intel. Where that import fails, it goes on."""
     modules: dict[str, Any] = sys.modules
-    modules.setdefault(_CONVERTER, None)
-    try:
-        return importlib.import_module("openvino").Core()
-    finally:
-        if modules[_CONVERTER] is None:
-            del modules[_CONVERTER]
+    with _importing:
+        modules.setdefault(_CONVERTER, None)
+        try:
+            return importlib.import_module("openvino").Core()
+        finally:
+            if modules[_CONVERTER] is None:
+                del modules[_CONVERTER]
 
 
 class OpenVino(Backend):
