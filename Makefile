@@ -1,5 +1,6 @@
 VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
+INFINITY_PYTHON ?= python3.12
 PINS := ops/constraints.txt
 BIN := .venv/bin
 PARALLEL ?= -n 3 --dist worksteal
@@ -48,9 +49,9 @@ endif
 	$(if $(GPU),$(call environment,.venv-peers,-r ops/bench/peers-gpu.txt))
 	@touch $@
 
-# Infinity needs older libraries than the other peers do.
+# Infinity needs an older Python, and older libraries, than the other peers do.
 .venv-infinity/.ready: ops/bench/peers-infinity.txt
-	$(PYTHON) -m venv .venv-infinity
+	$(INFINITY_PYTHON) -m venv .venv-infinity
 	.venv-infinity/bin/python -m pip install --quiet -r $<
 	@touch $@
 
