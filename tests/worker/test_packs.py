@@ -1,6 +1,7 @@
 """Staged files that hold the images of several jobs."""
 
 import asyncio
+import gc
 import tracemalloc
 import uuid
 
@@ -10,6 +11,7 @@ from inferq.errors import InferqError, Unavailable
 from inferq.storage.s3 import Storage
 from inferq.storage.source_stores import SourceStores
 from inferq_worker.fetching.fetcher import Fetcher, ImageLocation
+from tests.support.processes import until
 
 SIZE = 100_000
 FILES = [bytes([n]) * SIZE for n in range(40)]
@@ -55,13 +57,16 @@ def test_a_pack_is_downloaded_once_for_jobs_that_take_turns_and_is_then_let_go(s
     storage, uri = pack
     fetcher = Fetcher(stack.settings, SourceStores(storage), most=2)
     tracemalloc.start()
+    gc.disable()  # A pack must not wait for a collection.
     try:
         assert outcomes(fetcher, uri) == [True] * len(FILES)
-        held, peak = tracemalloc.get_traced_memory()
+        assert tracemalloc.get_traced_memory()[1] > SIZE * len(FILES)
+        # The thread that downloaded it may not have had its turn since.
+        until(lambda: tracemalloc.get_traced_memory()[0] < SIZE * len(FILES))
     finally:
+        gc.enable()
         tracemalloc.stop()
     assert storage.gets == 1
-    assert held < SIZE * len(FILES) < peak
 
 
 def test_a_failed_download_fails_only_the_jobs_that_waited_for_it(stack, pack):
