@@ -1,5 +1,6 @@
 """The memory budget, measured on real gateways."""
 
+import asyncio
 import contextlib
 import gzip
 import json
@@ -13,8 +14,10 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 
 from inferq import Client, tensors
+from inferq.host import allocator
 from inferq.jobstore import keys
 from inferq_gateway.kserve.codec import HEADER_LENGTH
+from inferq_gateway.memory.budget import Budget
 from inferq_gateway.routes.predict import message_types
 from tests.gateway.serving import AUTH, Gateway, Memory, binary_call
 from tests.support import graphs
@@ -176,8 +179,24 @@ def test_callers_who_wait_for_a_job_keep_neither_body_nor_share(idle_stack):
         for _ in range(CALLERS):
             callers.enter_context(gateway.begin("/v2/models/add-sub/infer", len(body), headers)).sendall(body)
         until(lambda: redis.zcard(keys.OPEN) == before + CALLERS + len(calls))
-        until(lambda: memory.now() < 20 * MB)
+        # The open calls take 12 to 21 MB. Kept messages, the smaller of the two kinds, would add this much to that.
+        until(lambda: memory.now() < len(calls) * len(request))
     until(lambda: redis.zcard(keys.OPEN) == before)
+
+
+def test_a_small_share_does_not_call_off_the_trim_that_follows_a_large_one(stack, monkeypatch):
+    trims = []
+    monkeypatch.setattr(allocator, "trim", lambda: trims.append(None))
+
+    async def main():
+        budget = Budget(stack.settings.model_copy(update={"gateway_memory_bytes": BUDGET}))
+        for cost in (BUDGET // 2, 100_000):
+            await budget.take(cost)
+            budget.release()
+        assert len(trims) == 1  # The large body is still in use at this one.
+        await asyncio.to_thread(until, lambda: len(trims) == 2, 10)
+
+    asyncio.run(main())
 
 
 def test_staging_writes_what_msgpack_would():

@@ -106,10 +106,10 @@ class Budget:
         # A trim pauses the event loop, so a run of small shares gets one only at its end.
         if count > self._reserved:
             self._trim()
-        if self._untrimmed + count > self.largest_small:
+        if self._timer or self._untrimmed + count > self.largest_small:
             self._timer = asyncio.get_running_loop().call_later(_TRIM_SECONDS, self._trim)
 
     def _trim(self) -> None:
-        self._untrimmed = 0
+        self._untrimmed, self._timer = 0, None
         gc.collect()  # An error's traceback keeps the body that caused it in a cycle.
         allocator.trim()
