@@ -95,7 +95,8 @@ def http_request(kind):
 
 
 @contextlib.contextmanager
-def bounded(gateway, most):
+def bounded(gateway, most=1.5 * BUDGET):
+    """The default is what all callers' bodies take together. Threads and buffers add up to 28 MB to the shares."""
     memory = Memory(gateway)
     with ThreadPoolExecutor(2 * CALLERS) as threads:
         yield threads
@@ -106,14 +107,14 @@ def bounded(gateway, most):
 @pytest.mark.parametrize("kind", ["image", "form", "chunked", "gzip", "json", "job", "binary", "predict", "reply"])
 def test_callers_wait_for_the_budget(tight, kind):
     path, request = http_request(kind)
-    with bounded(tight, 1.3 * BUDGET) as threads:
+    with bounded(tight) as threads:
         statuses = set(threads.map(lambda _: tight.http.post(path, **request).status_code, range(CALLERS)))
     assert statuses in ({200}, {202})
 
 
 def test_grpc_callers_wait_for_the_budget(tight):
     request = message("gw-top", np.ones(COUNT, np.float32)).SerializeToString()
-    with bounded(tight, 1.5 * BUDGET) as threads:
+    with bounded(tight) as threads:
         replies = list(threads.map(lambda _: call_grpc(tight, request), range(CALLERS)))
     assert {reply.raw_output_contents[0] for reply in replies} == {np.float32(1).tobytes()}
 
@@ -122,7 +123,7 @@ def test_a_stream_of_large_requests_and_replies_keeps_its_order(tight):
     counts = [COUNT, 1, COUNT - 1, COUNT - 2]
     requests = [message("gw-fill", np.array([count])) for count in counts]
     requests[1:1] = [message("gw-top", np.ones(COUNT, np.float32))] * 3
-    with bounded(tight, 1.5 * BUDGET):
+    with bounded(tight):
         replies = call_grpc(tight, [each.SerializeToString() for each in requests], streamed=True)
     assert [each.infer_response.outputs[0].shape[0] for each in replies] == [COUNT, 1, 1, 1, *counts[1:]]
 
