@@ -110,7 +110,7 @@ def test_the_default_model_is_added_on_first_use_and_matches_the_reference(own_c
     names = (shared / "reference/photos.txt").read_text().split()[:12]
     done = own_cli("embed", *(shared / "photos" / name for name in names), "-o", tmp_path / "out")
     assert "Adding the default model" in done.stderr
-    reference = np.load(shared / "reference/dinov2-small.npy")
+    reference = np.load(shared / "reference/dinov2-small.npy")[: len(names)]
     assert min(map(cosine, load_run(tmp_path / "out")[0], reference, strict=True)) >= 0.999
 
 
