@@ -125,6 +125,12 @@ def test_logs_carry_the_job_id_as_json(cli, stack, tmp_path):
     assert any(line.get("job") == failed.id and "bad_image" in line["message"] for line in lines)
 
 
+def test_a_librarys_warning_is_a_line_of_json_too():
+    code = "import warnings; from inferq_worker import logs; logs.configure('w', 'json'); warnings.warn('Too old')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert "Too old" in json.loads(done.stderr)["message"]
+
+
 @pytest.fixture
 def project(tmp_path):
     """A copy of the compose file with a generated .env."""

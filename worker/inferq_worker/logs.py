@@ -28,5 +28,6 @@ def configure(source: str, form: Literal["text", "json"], level: int = logging.I
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(source, form == "json"))
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
+    logging.captureWarnings(True)
     for ours in ("inferq", "inferq_models", "inferq_worker", "inferq_gateway", "inferq_ops"):
         logging.getLogger(ours).setLevel(level)
