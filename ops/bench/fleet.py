@@ -45,11 +45,16 @@ def p95_of_quick_jobs(rig, count=60):
 
 def behind(rig, jobs, what, idle):
     """A quick job's time while `jobs` wait, which are then cancelled."""
+    moments = [time.monotonic()]
     jobs[0].wait()
     time.sleep(1)
+    moments.append(time.monotonic())
     p95 = p95_of_quick_jobs(rig)
+    moments.append(time.monotonic())
     statuses = [job.status() for job in jobs]
-    assert sum(not each.done for each in statuses) > len(jobs) / 10
+    spent = np.diff([*moments, time.monotonic()]).round()
+    is_waiting = sum(not each.done for each in statuses) > len(jobs) / 10
+    assert is_waiting, f"The backlog ended early. Seconds for its first job, the quick jobs and the statuses: {spent}"
     batch = 1000 * np.median([each.timings["model"] * each.batch_size for each in statuses if each.done])
     for job in jobs:
         job.cancel()
