@@ -1,4 +1,9 @@
-"""S3 through boto3, which runs in threads and is safe across a fork."""
+"""S3 through boto3, which runs in threads and is safe across a fork.
+
+boto3 is slow to import, so that waits for the first call. Each thread begins with a plain `import boto3`, and so waits
+for the one that is loading it. Threads that began with its submodules or its dependencies would deadlock in Python's
+import locks, which raises an error.
+"""
 
 import asyncio
 import math
@@ -244,6 +249,7 @@ class Storage:
     def client(self, endpoint: str | None) -> S3Client:
         with self._lock:
             if endpoint not in self._clients:
+                session = self.session()
                 from botocore import UNSIGNED
                 from botocore.config import Config
 
@@ -258,14 +264,14 @@ class Storage:
                     read_timeout=20,
                     max_pool_connections=2 * _THREADS,
                 )
-                self._clients[endpoint] = self.session().client(
+                self._clients[endpoint] = session.client(
                     "s3", endpoint_url=endpoint, verify=self.ca_bundle(), config=config
                 )
             return self._clients[endpoint]
 
     async def _call[T](self, uri: str, action: Callable[[S3Client, dict[str, Any]], T]) -> T:
         def attempt() -> T:
-            from boto3.exceptions import Boto3Error
+            import boto3
             from botocore import exceptions
             from urllib3.exceptions import HTTPError
 
@@ -280,7 +286,7 @@ class Storage:
                 raise self._failure(uri, 401, "", error) from None
             except exceptions.ParamValidationError as error:
                 raise self._failure(uri, 400, "", error) from None
-            except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, HTTPError) as error:
+            except (exceptions.ClientError, exceptions.BotoCoreError, boto3.exceptions.Boto3Error, HTTPError) as error:
                 answer = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
                 status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
                 code = answer.get("Error", {}).get("Code", "")
