@@ -6,6 +6,7 @@ import json
 import re
 import time
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -51,9 +52,9 @@ def behind(rig, jobs, what, idle):
     moments.append(time.monotonic())
     p95 = p95_of_quick_jobs(rig)
     moments.append(time.monotonic())
-    statuses = [job.status() for job in jobs]
+    statuses = [job.status() for job in jobs[::20]]  # The backlog could end while all were read.
     spent = np.diff([*moments, time.monotonic()]).round()
-    is_waiting = sum(not each.done for each in statuses) > len(jobs) / 10
+    is_waiting = sum(not each.done for each in statuses) > len(statuses) / 10
     assert is_waiting, f"The backlog ended early. Seconds for its first job, the quick jobs and the statuses: {spent}"
     batch = 1000 * np.median([each.timings["model"] * each.batch_size for each in statuses if each.done])
     for job in jobs:
@@ -124,14 +125,22 @@ class Meter:
             return sum(map(float, re.findall(r"^minio_s3_requests_total\S* (\S+)", reply.read().decode(), re.M)))
 
 
+def give_way(process):
+    """Each worker leads a process session, and Linux's autogroups share the cores by their own nice values."""
+    for thread in process.threads():
+        psutil.Process(thread.id).nice(19)
+    if (group := Path(f"/proc/{process.pid}/autogroup")).exists():
+        group.write_text("19")
+        time.sleep(0.11)  # It takes ten such changes a second.
+
+
 def scale(rig):
-    """The workers are real processes, and the light model stands in for their GPUs. They give way to the servers."""
+    """The workers are real processes, and the light model stands in for their GPUs. They give way to all else."""
     rig.model("light"), rig.model("tiny")
     rig.hire(count=WORKERS)
     q, meter = rig.q, Meter(rig)
     for process in rig.worker_processes():
-        for thread in process.threads():
-            psutil.Process(thread.id).nice(19)
+        give_way(process)
 
     def finish(jobs):
         return len([job.result() for job in jobs])
