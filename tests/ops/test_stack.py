@@ -4,6 +4,8 @@ import signal
 import stat
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -149,3 +151,8 @@ def test_a_users_own_tests_get_the_stack_from_the_fixture(tmp_path):
 )
 def test_errors_are_a_sentence(cli, arguments, variables, status, words):
     assert words in cli(*arguments, env=variables, status=status).stderr
+
+
+def test_the_command_names_its_version(cli):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert cli("--version").stdout == f"inferq {project['version']}\n"
