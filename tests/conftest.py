@@ -11,6 +11,7 @@ from tests.support.processes import Command
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1")
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"  # Time for a slow mirror. Over 24 days, httpcore2 2.19 overflows.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

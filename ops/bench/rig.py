@@ -62,7 +62,7 @@ def timed(action):
 class Rig(contextlib.ExitStack):
     def __init__(self, photos, peers, rounds):
         super().__init__()
-        os.environ.update(QUIET)
+        os.environ.update(QUIET, HF_HUB_ETAG_TIMEOUT="600")
         self.peers, self.rounds = peers, rounds
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="inferq-bench-")))
         self._numbers = itertools.count(1)
