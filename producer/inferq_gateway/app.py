@@ -8,7 +8,6 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -19,7 +18,7 @@ from inferq.errors import InferqError
 from inferq_gateway import access, bodies, tensor_codec
 from inferq_gateway.kserve import codec, http
 from inferq_gateway.kserve.protocol import Protocol
-from inferq_gateway.routes import embeddings, health, jobs, models, predict, runs, submit, text
+from inferq_gateway.routes import docs, embeddings, health, jobs, models, predict, runs, submit, text
 from inferq_gateway.web import OWNER, STOPPING, error_reply
 
 _ABOUT = (
@@ -30,17 +29,15 @@ _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"description": "An error, wi
 
 def make_app(kserves: Mapping[str, Protocol], tokens: access.Tokens | None) -> ASGIApp:
     """`kserves` has one for each caller."""
-    api = FastAPIOffline(
+    api = FastAPI(
         title="inferq",
         summary=_ABOUT,
         version=version("inferq"),
-        redoc_url=None,
-        static_url=access.ASSETS,
+        docs=docs.router,
         redirect_slashes=False,
         responses=_ERRORS,
-        # The page would otherwise send its address to swagger.io's validator.
-        swagger_ui_parameters={"validatorUrl": None},
     )
+    api.mount(access.ASSETS, docs.assets)
     api.state.kserves, api.state.services = kserves, {caller: each.service for caller, each in kserves.items()}
     # predict comes before models, whose upload route would take NAME:predict for a name.
     for part in (text, submit, jobs, embeddings, runs, predict, models, http, health):

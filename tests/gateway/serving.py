@@ -29,7 +29,7 @@ def answers(url):
 
 
 class Gateway:
-    """Keyword arguments override the stack's settings. It must end without having logged a traceback."""
+    """Keyword arguments override the stack's settings. It must end without having logged a traceback or a warning."""
 
     def __init__(self, stack, *arguments, **overrides):
         self.port, grpc_port = free_ports(2)
@@ -66,7 +66,7 @@ class Gateway:
         self.process.terminate()
         try:
             assert self.process.wait(30) == 0
-            assert "Traceback" not in self.log(), self.log()
+            assert not re.search("Traceback|Warning:", self.log()), self.log()
         finally:
             self.process.kill()
             self._log.close()

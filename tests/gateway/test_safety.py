@@ -51,7 +51,9 @@ def test_every_route_but_health_and_docs_needs_the_token(idle):
             for method in methods:
                 status = anonymous.request(method, re.sub("{.*?}", "x", path)).status_code
                 assert (status == 401) != (path in OPEN_PATHS), path
-        for address in re.findall(r'(?:src|href)="(.*?)"', anonymous.get("/docs").text):
+        addresses = re.findall(r'(?:src=|href=|url: )"(.*?)"', anonymous.get("/docs").text)
+        assert len(addresses) == 4
+        for address in addresses:
             assert address.startswith("/") and anonymous.get(address).is_success
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Query
-from pydantic import Field
+from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from inferq import models
 from inferq.display import printable
 from inferq.settings import POOL_PATTERN
-from inferq.specs import Frozen, Pooling, PrecisionChoice, check_name
+from inferq.specs import Pooling, PrecisionChoice, check_name
 from inferq.uploads import SOURCE_FOLDER, UploadOptions
 from inferq_gateway import bodies, tensor_codec
 from inferq_gateway.bodies import Body
@@ -27,7 +27,7 @@ router = APIRouter(prefix="/v1", tags=["Models"])
 _TAR_MARK = slice(257, 262)
 
 
-class Options(Frozen):
+class Options(BaseModel):
     """The upload options that fit in a query."""
 
     version: int | None = None
