@@ -94,6 +94,17 @@ def test_a_large_file_is_not_loaded_by_the_caller(tmp_path):
     (tmp_path / "a.onnx").unlink()
 
 
+@pytest.mark.parametrize("what", ["opset", "IR version"])
+def test_a_graph_that_is_newer_than_the_runtime_is_refused_in_plain_words(refusal, what):
+    graph = model(DOUBLE)
+    if what == "opset":
+        graph.opset_import[0].version = 99
+    else:
+        graph.ir_version = 99
+    said = refusal({"a.onnx": graph})
+    assert f"it has {what} 99" in said and "Export it again" in said and "onnxruntime::" not in said
+
+
 def test_the_size_limit(refusal):
     refusal({"a.onnx": model(DOUBLE)}, "too_large", max_bytes=10)
 

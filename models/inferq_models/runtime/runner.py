@@ -1,5 +1,6 @@
 """Runs a graph with ONNX Runtime."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -18,6 +19,9 @@ from inferq_models.runtime.ort import ort
 Providers = list[tuple[str, dict[str, str]]]
 
 _FATAL_ONLY = 4
+_OLDER = "Export it again with that one, or an older one."
+_NEW_OPSET = re.compile(r"Opset (\d+) is under development.* domain (\S+) is till opset (\d+)")
+_NEW_FORMAT = re.compile(r"Unsupported model IR version: (\d+), max supported IR version: (\d+)")
 
 
 class OrtBackend(Backend):
@@ -129,4 +133,9 @@ def _options(device: Device, shared: Mapping[str, Any]) -> Any:
 
 def _reason(error: Exception) -> str:
     text = " ".join(str(error).split())
+    if found := _NEW_OPSET.search(text):
+        given, domain, newest = found.groups()
+        return printable(f"it has opset {given} of {domain}, and ONNX Runtime runs up to {newest}. {_OLDER}")
+    if found := _NEW_FORMAT.search(text):
+        return f"it has IR version {found[1]}, and ONNX Runtime reads up to {found[2]}. {_OLDER}"
     return printable(text.split(" : ", 3)[-1] if text.startswith("[ONNXRuntimeError]") else text, 600)
