@@ -39,6 +39,12 @@ def test_torchscript(upload, refusal, tmp_path, torch, net, traced):
     assert_matches(upload(tmp_path / "net.pt", local=EXAMPLE, max_batch=8)[0], net, torch)
 
 
+def test_the_command_ends_quietly_after_a_conversion(own_cli, tmp_path, torch, net):
+    torch.export.save(torch.export.export(net, (torch.ones(2, 4),)), tmp_path / "net.pt2")
+    done = own_cli("models", "add", "net", tmp_path / "net.pt2")
+    assert "Added net:1" in done.stdout + done.stderr and "leaked" not in done.stderr
+
+
 def test_a_pickle_needs_trust(upload, refusal, tmp_path, torch, net):
     torch.save(net, tmp_path / "net.pth")
     assert "--trust-pickle" in refusal(tmp_path / "net.pth", local=EXAMPLE)

@@ -89,4 +89,6 @@ def main() -> None:
     except OSError as error:
         sys.exit(f"inferq: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}.")
     finally:
-        gc.freeze()  # Python's last collections would take a fifth of a short command's time.
+        # Python's last collections would take a fifth of a short command's time. Without them, torch reports leaks.
+        if "torch" not in sys.modules:
+            gc.freeze()

@@ -35,7 +35,8 @@ def limit(stages: Stages | None) -> Limit | None:
         return Limit(
             "model",
             f"The model set the speed: it was busy {stages.model_busy:.0%} of the time.",
-            "Add workers or a GPU. If it ran in fp32, add the model again with --precision auto, or int8 for CPUs.",
+            "Add workers or a GPU, or lower its precision: `auto` gains only on a GPU or a CPU with bf16, "
+            "and `int8` on other CPUs too.",
         )
     if computing:
         return Limit(
