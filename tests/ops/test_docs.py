@@ -95,7 +95,10 @@ inputs = [tritonclient.http.InferInput("x", [1, 4], "FP32").set_data_from_numpy(
         *blocks("docs/models.md", "python")[:2],
         *(block for block in blocks("docs/pipelines.md", "python") if "q.infer" in block),
     ]
-    run(sys.executable, "-c", "\n".join(program))
+    done = subprocess.run(
+        [sys.executable, "-Wd", "-c", "\n".join(program)], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "TextIOWrapper" not in done.stderr, done.stderr
     up.terminate()
 
 

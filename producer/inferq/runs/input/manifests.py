@@ -54,11 +54,13 @@ def _text(
 ) -> Iterator[Chunk]:
     is_utf8 = encoding is None or codecs.lookup(encoding).name == "utf-8"
     codec = "utf-8-sig" if is_utf8 or start.startswith(codecs.BOM_UTF8) else encoding
-    text, kind = io.TextIOWrapper(stream, codec, newline=""), suffix(name)
-    head = text.read(256)
-    if head.count("\0") > 2:
-        raise unreadable(name, f"it is no image, archive, table or UTF-8 text. Is it text? {_NAME_THE_ENCODING}")
-    text.seek(0)
-    if kind in (*_JSON_LINES, ".json") or head.lstrip().startswith("{") or (not kind and _JSON_START.match(head)):
-        return json_rows.read(name, text, cells, json_bytes, is_lines=kind in _JSON_LINES)
-    return delimited.read(name, text, kind in (".csv", ".tsv"), cells)
+    kind = suffix(name)
+    with io.TextIOWrapper(stream, codec, newline="") as text:
+        head = text.read(256)
+        if head.count("\0") > 2:
+            raise unreadable(name, f"it is no image, archive, table or UTF-8 text. Is it text? {_NAME_THE_ENCODING}")
+        text.seek(0)
+        if kind in (*_JSON_LINES, ".json") or head.lstrip().startswith("{") or (not kind and _JSON_START.match(head)):
+            yield from json_rows.read(name, text, cells, json_bytes, is_lines=kind in _JSON_LINES)
+        else:
+            yield from delimited.read(name, text, kind in (".csv", ".tsv"), cells)
