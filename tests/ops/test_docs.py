@@ -65,7 +65,7 @@ def test_the_pages_on_bulk_runs_the_gateway_and_pipelines(own_cli, tmp_path):
     def run(*command, status=0):
         done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == status, done.stderr
-        return done.stdout
+        return done
 
     make_graphs, _, add_examples = blocks("docs/pipelines.md", "sh")[0].splitlines()
     run("bash", "-ec", make_graphs)
@@ -77,7 +77,7 @@ def test_the_pages_on_bulk_runs_the_gateway_and_pipelines(own_cli, tmp_path):
     first_calls, upload, _ = blocks("docs/gateway.md", "sh")
     calls = re.sub(r"^(call /v1/jobs/embed \S+ \S+).*", rf"id=$(\1 | {job_id})", first_calls, flags=re.MULTILINE)
     script = calls.replace("/ID", "/$id") + f"inferq jobs wait $({upload.strip()} | {job_id})"
-    assert '"state":"succeeded"' in run("bash", "-ec", script)
+    assert '"state":"succeeded"' in run("bash", "-ec", script).stdout
     assert np.load(tmp_path / "cat.npy").shape == (384,)
 
     variables = json.loads(own_cli("env", "--json").stdout)
@@ -95,10 +95,7 @@ inputs = [tritonclient.http.InferInput("x", [1, 4], "FP32").set_data_from_numpy(
         *blocks("docs/models.md", "python")[:2],
         *(block for block in blocks("docs/pipelines.md", "python") if "q.infer" in block),
     ]
-    done = subprocess.run(
-        [sys.executable, "-Wd", "-c", "\n".join(program)], env=env, cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "TextIOWrapper" not in done.stderr, done.stderr
+    assert "TextIOWrapper" not in run(sys.executable, "-Wd", "-c", "\n".join(program)).stderr
     up.terminate()
 
 

@@ -27,7 +27,7 @@ router = APIRouter(prefix="/v1", tags=["Models"])
 _TAR_MARK = slice(257, 262)
 
 
-class Options(BaseModel):
+class Options(BaseModel):  # Not Frozen: its deferred build makes pydantic warn at the first upload.
     """The upload options that fit in a query."""
 
     version: int | None = None
